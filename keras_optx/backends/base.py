@@ -1,0 +1,182 @@
+"""What every backend provides, and the parts that they share."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import keras
+import numpy as np
+
+Tensor: TypeAlias = Any
+Variable: TypeAlias = Any  # A `keras.Variable` or, on TensorFlow, a `tf.Variable`.
+Function = TypeVar("Function", bound=Callable[..., Any])
+StepFunction: TypeAlias = Callable[[list[Any], list[Tensor]], None]  # (gradients, scheduled values)
+
+_CONDITIONS = ("less", "less_equal", "equal", "isfinite")
+
+
+class Rows(NamedTuple):
+    """A sparse gradient: `values[i]` belongs to row `indices[i]`."""
+
+    indices: Tensor
+    values: Tensor
+
+
+class Backend(abc.ABC):
+    name: str
+    portable_name: str  # What `optimizer.lowering` says of the portable lowering.
+    scalar_dtype: str  # The widest float that the device is good for.
+    functions: Mapping[str, Callable[..., Tensor]]  # By their NumPy names.
+
+    # Arithmetic.
+
+    def apply(self, op: str, *inputs: Tensor) -> Tensor:
+        """One of the elementwise operations of `keras_optx.program`."""
+        where = self.functions["where"]
+        if op == "where":
+            return where(self.functions["not_equal"](inputs[0], 0), inputs[1], inputs[2])
+        if op == "limit":
+            x, bound = inputs
+            return where(x > bound, bound, where(x < -bound, -bound, x))
+        result = self.functions[op](*inputs)
+        return self.cast(result, self.dtype_of(inputs[0])) if op in _CONDITIONS else result
+
+    def norm(self, x: Tensor, order: float, axis: int | None = None) -> Tensor:
+        """A norm in `scalar_dtype` that overflows only if its result does."""
+        if 0 in tuple(x.shape):
+            return self.cast(self.sum(x, axis), self.scalar_dtype)
+        if order == 2 and self.scalar_dtype == "float64":
+            wide = self.cast(x, "float64")
+            return self.apply("sqrt", self.sum(wide * wide, axis))
+        size = abs(self.cast(x, self.scalar_dtype))
+        if order == 1:
+            return self.sum(size, axis)
+        largest = self.max(size, axis)
+        if math.isinf(order):
+            return largest
+        # Capped, because dividing by more may be done as multiplying by a denormal, which is flushed.
+        unit = self.functions["where"]((largest > 0) & (largest < 1e37), largest, largest * 0 + 1)
+        unit = self.functions["where"](largest >= 1e37, unit * 0 + 1e37, unit)
+        shares = size / (unit if axis is None else self.reshape(unit, (-1, 1)))
+        return unit * self.sum(shares**order, axis) ** (1 / order)
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        return keras.ops.convert_to_tensor(np.asarray(value, dtype), dtype)
+
+    def dtype_of(self, x: Tensor) -> str:
+        return keras.backend.standardize_dtype(x.dtype)
+
+    @abc.abstractmethod
+    def cast(self, x: Tensor, dtype: str) -> Tensor: ...
+
+    @abc.abstractmethod
+    def sum(self, x: Tensor, axis: int | tuple[int, ...] | None = None) -> Tensor: ...
+
+    @abc.abstractmethod
+    def max(self, x: Tensor, axis: int | None = None) -> Tensor: ...
+
+    # Shapes.
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return self.functions["reshape"](x, tuple(shape))
+
+    def broadcast(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return x if tuple(x.shape) == tuple(shape) else self.functions["broadcast_to"](x, tuple(shape))
+
+    def broadcast_like(self, x: Tensor, model: Tensor) -> Tensor:
+        return self.broadcast(x, model.shape)
+
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        return self.functions["stack"](list(parts))
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0] if len(parts) == 1 else self.functions["concatenate"](list(parts), 0)
+
+    def unstack(self, x: Tensor) -> Sequence[Tensor]:
+        return self.functions["unstack"](x)
+
+    def take(self, x: Tensor, indices: Sequence[int], axis: int = 0) -> Tensor:
+        if list(indices) == list(range(x.shape[axis])):
+            return x
+        return self.gather(x, self.constant(indices, "int32"), axis)
+
+    @abc.abstractmethod
+    def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        """Indices past the end read the last row."""
+
+    # Sparse gradients. A backend whose `gradient` never returns `Rows` needs none of these.
+
+    def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
+        """Each valid row once. Unused entries have the index `row_count`."""
+        raise NotImplementedError
+
+    def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        """`x` with some rows replaced, dropping indices past the end. May reuse the memory of `x`."""
+        raise NotImplementedError
+
+    def write_rows(self, variable: Variable, indices: Tensor, rows: Tensor) -> None:
+        self.write(variable, self.scatter(self.read(variable), indices, rows))
+
+    # Variables and gradients.
+
+    def is_variable(self, candidate: object) -> bool:
+        return isinstance(candidate, keras.Variable)
+
+    def identity(self, variable: Variable) -> Hashable:
+        return id(variable)
+
+    def read(self, variable: Variable) -> Tensor:
+        return variable.value
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        variable.assign(value)
+
+    def to_numpy(self, variable: Variable) -> np.ndarray:
+        with self.eagerly():
+            return np.array(keras.ops.convert_to_numpy(self.read(variable)))
+
+    @abc.abstractmethod
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor | Rows:
+        """`given` as a tensor or as rows of type `dtype`. Shapes that are known now are left to the caller."""
+
+    def shape_of(self, x: Tensor) -> tuple[int | None, ...]:
+        return tuple(x.shape)
+
+    @abc.abstractmethod
+    def differentiate(
+        self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None, scale: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
+        """The loss, the gradients of the scaled loss, and the variables that they are for."""
+
+    def beside(self, variable: Variable | None) -> AbstractContextManager[Any]:
+        """A scope in which new variables are made where `variable` lives."""
+        return self.eagerly()
+
+    # Control.
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """A scope that leaves any trace in progress."""
+        return contextlib.nullcontext()
+
+    def untraced(self, function: Function) -> Function:
+        """Keeps source converters and autograd away from `function`."""
+        return function
+
+    def current_trace(self, tensors: Sequence[Tensor]) -> object | None:
+        """Something that lives as long as the trace in progress, if there is one."""
+        return None
+
+    def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
+        """`step`, which reads and writes `variables`, jitted if the backend can."""
+        return step
+
+    def when(self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+        """Runs `action`, which reads and writes `variables`, if `condition` holds."""
+        if condition:
+            action()
+
+    def check_context(self) -> None:  # noqa: B027 - most backends can step anywhere.
+        """Raises if a step cannot give the right result where it is being called."""

@@ -1,0 +1,97 @@
+"""JAX."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from keras_optx.backends.base import Backend, StepFunction, Tensor, Variable
+from keras_optx.program import OPERATIONS
+
+_SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "unstack")
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    portable_name = "xla"
+    functions = {name: getattr(jnp, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(jnp, name)}
+
+    @property
+    def scalar_dtype(self) -> str:  # type: ignore[override]
+        return "float64" if jax.config.jax_enable_x64 else "float32"
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return jnp.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        return self.cast(value, dtype)
+
+    def sum(self, x: Tensor, axis: int | tuple[int, ...] | None = None) -> Tensor:
+        return jnp.sum(x, axis)
+
+    def max(self, x: Tensor, axis: int | None = None) -> Tensor:
+        return jnp.max(x, axis)
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return jnp.take(x, indices, axis, mode="clip")
+
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
+        if isinstance(given, keras.Variable):
+            given = given.value
+        if isinstance(given, jax.Array) and given.dtype == dtype:
+            return given
+        return self.cast(given.todense() if hasattr(given, "todense") else given, dtype)
+
+    def differentiate(
+        self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None, scale: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
+        assert variables is not None
+        assigned: dict[int, Variable] = {}  # Moving statistics and seeds.
+
+        class Recording(keras.StatelessScope):
+            def add_update(self, update: tuple[Variable, Tensor]) -> None:
+                assigned[id(update[0])] = update[0]
+                super().add_update(update)
+
+        def scaled_loss(values: list[Tensor]) -> tuple[Tensor, Any]:
+            with Recording(list(zip(variables, values, strict=True))):
+                loss = keras.ops.convert_to_tensor(loss_fn())
+                return jnp.sum(scale(loss)), (loss, [variable.value for variable in assigned.values()])
+
+        gradients, (loss, values) = jax.grad(scaled_loss, has_aux=True)([v.value for v in variables])
+        _assign(list(assigned.values()), values)
+        return loss, gradients, variables
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return jax.ensure_compile_time_eval()
+
+    def current_trace(self, tensors: Sequence[Tensor]) -> object | None:
+        # JAX does not say when it drops a trace, so one is taken to last for ever.
+        return self if any(isinstance(x, jax.core.Tracer) for x in tensors) else None
+
+    def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
+        jitted = jax.jit(_pure(step, variables))
+        return lambda *arguments: _assign(variables, jitted([v.value for v in variables], *arguments))
+
+    def when(self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+        if not isinstance(condition, jax.core.Tracer):
+            return super().when(condition, action, variables)
+        values = [v.value for v in variables]
+        _assign(variables, jax.lax.cond(condition, _pure(action, variables), lambda same: same, values))
+
+
+def _pure(action: Callable[..., None], variables: Sequence[Variable]) -> Callable[..., list[Tensor]]:
+    def optimizer_step(values: list[Tensor], *arguments: Any) -> list[Tensor]:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            action(*arguments)
+            return [v.value for v in variables]
+
+    return optimizer_step
+
+
+def _assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)

@@ -1,0 +1,219 @@
+"""TensorFlow."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_optx.backends.base import Backend, Function, Rows, StepFunction, Tensor, Variable
+
+_DTYPES = {"float32": tf.float32, "float64": tf.float64}
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    portable_name = "xla"
+    scalar_dtype = "float64"
+    functions = {
+        "add": lambda a, b: tf.raw_ops.AddV2(x=a, y=b),
+        "subtract": lambda a, b: tf.raw_ops.Sub(x=a, y=b),
+        "multiply": lambda a, b: tf.raw_ops.Mul(x=a, y=b),
+        "divide": lambda a, b: tf.raw_ops.RealDiv(x=a, y=b),
+        "negative": tf.negative,
+        "abs": tf.abs,
+        "sqrt": tf.sqrt,
+        "expm1": tf.math.expm1,
+        "log1p": tf.math.log1p,
+        "minimum": tf.minimum,
+        "maximum": tf.maximum,
+        "less": tf.less,
+        "less_equal": tf.less_equal,
+        "equal": tf.equal,
+        "not_equal": tf.not_equal,
+        "isfinite": tf.math.is_finite,
+        "where": tf.where,
+        "reshape": tf.reshape,
+        "broadcast_to": tf.broadcast_to,
+        "stack": tf.stack,
+        "concatenate": tf.concat,
+        "unstack": tf.unstack,
+    }
+
+    def __init__(self) -> None:
+        self._owners: dict[int, weakref.ref[Variable]] = {}  # By the id of the `tf.Variable` inside.
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        return tf.constant(np.asarray(value, dtype))
+
+    def dtype_of(self, x: Tensor) -> str:
+        return getattr(x.dtype, "name", x.dtype)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x if x.dtype is _DTYPES.get(dtype) else tf.cast(x, dtype)
+
+    def sum(self, x: Tensor, axis: int | tuple[int, ...] | None = None) -> Tensor:
+        return tf.reduce_sum(x, axis)
+
+    def max(self, x: Tensor, axis: int | None = None) -> Tensor:
+        return tf.reduce_max(x, axis)
+
+    def broadcast_like(self, x: Tensor, model: Tensor) -> Tensor:
+        return x if tuple(x.shape) == tuple(model.shape) else tf.broadcast_to(x, tf.shape(model))
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return tf.gather(x, tf.minimum(indices, x.shape[axis] - 1), axis=axis)
+
+    def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
+        indices = tf.cast(gradient.indices, tf.int64)
+        indices = tf.where((indices >= 0) & (indices < row_count), indices, row_count)
+        if row_count < tf.int32.max:
+            indices = tf.cast(indices, tf.int32)
+        count = tf.size(indices)
+        order = tf.argsort(indices, stable=True)
+        rows = tf.gather(indices, order)
+        starts_run = tf.not_equal(rows, tf.pad(rows, [[1, 0]], constant_values=-1)[:-1])
+        run = tf.cumsum(tf.cast(starts_run, tf.int32)) - 1
+        unique = tf.minimum(tf.math.unsorted_segment_min(rows, run, count), row_count)
+        return Rows(unique, tf.math.unsorted_segment_sum(tf.gather(gradient.values, order), run, count))
+
+    def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        # Only ever runs under XLA, which drops indices that are out of range, and works in place.
+        return tf.tensor_scatter_nd_update(x, indices[:, None], rows)
+
+    def is_variable(self, candidate: object) -> bool:
+        return isinstance(candidate, keras.Variable | tf.Variable)
+
+    def resource(self, variable: Variable) -> tf.Variable:
+        return getattr(variable, "_value", None) if isinstance(variable, keras.Variable) else variable
+
+    def identity(self, variable: Variable) -> int:
+        return id(self.resource(variable))
+
+    def read(self, variable: Variable) -> Tensor:
+        return tf.convert_to_tensor(variable.value if isinstance(variable, keras.Variable) else variable)
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        self.resource(variable).assign(value, read_value=False)
+
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor | Rows:
+        if type(given) is tf.__internal__.EagerTensor:
+            return self.cast(given, dtype)
+        if isinstance(given, tf.IndexedSlices):
+            indices, values = tf.convert_to_tensor(given.indices), tf.convert_to_tensor(given.values)
+            if indices.dtype.is_integer and indices.dtype != tf.int32:
+                indices = tf.cast(indices, tf.int64)
+            return Rows(_with_shape(indices, (None,)), _with_shape(self.cast(values, dtype), (None, *shape[1:])))
+        if isinstance(given, tf.SparseTensor):
+            given = tf.scatter_nd(given.indices, given.values, given.dense_shape)
+        if not isinstance(given, tf.Tensor):
+            given = tf.convert_to_tensor(given, dtype_hint=dtype)
+        return _with_shape(self.cast(given, dtype), shape)
+
+    def shape_of(self, x: Tensor) -> tuple[int | None, ...]:
+        return x._shape_tuple()  # Many times faster than going through a `TensorShape`.
+
+    def differentiate(
+        self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None, scale: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
+        with tf.GradientTape() as tape:
+            for variable in variables or ():
+                tape.watch(self.resource(variable))
+            loss = loss_fn()
+            scaled = scale(loss)
+        if variables is None:
+            variables = [owner for owner in self._keras_variables(tape.watched_variables()) if owner.trainable]
+        return loss, tape.gradient(scaled, [self.resource(variable) for variable in variables]), variables
+
+    def _keras_variables(self, resources: Sequence[tf.Variable]) -> list[Variable]:
+        """A tape sees `tf.Variable`s, which lack the path, constraint and trainability of those around them."""
+
+        def owner(resource: tf.Variable) -> Variable | None:
+            found = self._owners[id(resource)]() if id(resource) in self._owners else None
+            return found if found is not None and self.resource(found) is resource else None
+
+        if any(owner(resource) is None for resource in resources):
+            wrappers = [found for found in gc.get_objects() if issubclass(type(found), keras.Variable)]
+            bare = [found() for found in self._owners.values() if isinstance(found(), tf.Variable)]
+            self._owners = {self.identity(v): weakref.ref(v) for v in (*bare, *resources, *wrappers)}
+        return [owner(resource) for resource in resources]
+
+    @contextlib.contextmanager
+    def beside(self, variable: Variable | None) -> Iterator[None]:
+        device = None if variable is None else self.resource(variable).device
+        with self.eagerly(), tf.device(device) if device else contextlib.nullcontext():
+            yield
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return tf.init_scope()
+
+    def untraced(self, function: Function) -> Function:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def current_trace(self, tensors: Sequence[Tensor]) -> object | None:
+        if tf.executing_eagerly():
+            return None
+        graph = tf.compat.v1.get_default_graph()
+        while getattr(getattr(graph, "outer_graph", None), "building_function", False):
+            graph = graph.outer_graph
+        return graph
+
+    def in_xla(self) -> bool:
+        return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+    def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
+        traced: list[Any] = []
+
+        def run(gradients: list[Any], scheduled: list[Tensor]) -> None:
+            if self.in_xla():
+                return step(gradients, scheduled)
+            if not traced:
+                signature = [_signature(g) for g in gradients], [_signature(x) for x in scheduled]
+                function = tf.function(step, jit_compile=True, autograph=False)
+                traced.append(function.get_concrete_function(*signature))
+            flat = [part for g in gradients for part in (_padded(g) if isinstance(g, Rows) else (g,))]
+            # The public call checks each argument again, which takes longer than a small model's step.
+            traced[0]._call_flat(flat + scheduled, traced[0].captured_inputs)
+
+        return run
+
+    def when(self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+        tf.cond(condition, action, lambda: None)
+
+    def check_context(self) -> None:
+        if tf.distribute.has_strategy():
+            name = type(tf.distribute.get_strategy()).__name__
+            raise NotImplementedError(f"keras-optx does not run under tf.distribute's {name}.")
+
+
+def _with_shape(x: Tensor, shape: tuple[int | None, ...]) -> Tensor:
+    """Has the graph check, before anything is written, what is not known of the shape yet."""
+    if tf.executing_eagerly() or x.shape.is_fully_defined() or not x.shape.is_compatible_with(shape):
+        return x
+    return x if x.shape.is_subtype_of(tf.TensorShape(shape)) else tf.ensure_shape(x, shape)
+
+
+def _signature(x: Tensor | Rows) -> Any:
+    if isinstance(x, Rows):
+        return Rows(tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, *x.values.shape[1:]], x.values.dtype))
+    return tf.TensorSpec(x.shape, x.dtype)
+
+
+def _padded(gradient: Rows) -> Rows:
+    """XLA compiles once for each size, so sizes are rounded up to a power of two with rows that it drops."""
+    indices, count = tf.cast(gradient.indices, tf.int64), gradient.indices.shape[0]
+    if count is None:
+        count = tf.size(indices)
+        sizes = tf.constant([1 << bits for bits in range(31)])
+        missing = tf.reduce_min(tf.where(sizes >= count, sizes, tf.int32.max)) - count
+    elif (missing := (1 << max(count - 1, 0).bit_length()) - count) == 0:
+        return Rows(indices, gradient.values)
+    other_axes = [[0, 0]] * (gradient.values.shape.rank - 1)
+    return Rows(
+        tf.pad(indices, [[0, missing]], constant_values=-1), tf.pad(gradient.values, [[0, missing], *other_axes])
+    )

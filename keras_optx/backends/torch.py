@@ -1,0 +1,81 @@
+"""PyTorch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import keras
+import torch
+
+from keras_optx import keras_internals
+from keras_optx.backends.base import Backend, Function, Rows, Tensor, Variable
+from keras_optx.program import OPERATIONS
+
+_SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate")
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    portable_name = "plain"
+    scalar_dtype = "float32" if torch.backends.mps.is_available() else "float64"
+    functions = {
+        **{name: getattr(torch, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(torch, name)},
+        "equal": torch.eq,
+        "unstack": torch.unbind,
+    }
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+    def dtype_of(self, x: Tensor) -> str:
+        return str(x.dtype).removeprefix("torch.")
+
+    def sum(self, x: Tensor, axis: int | tuple[int, ...] | None = None) -> Tensor:
+        return x if axis == () else torch.sum(x, axis)
+
+    def max(self, x: Tensor, axis: int | None = None) -> Tensor:
+        return torch.amax(x, () if axis is None else axis)
+
+    def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return torch.index_select(x, axis, indices)
+
+    def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
+        valid = (gradient.indices >= 0) & (gradient.indices < row_count)
+        rows, run = torch.unique(gradient.indices[valid], return_inverse=True)
+        sums = gradient.values.new_zeros((len(rows), *gradient.values.shape[1:]))
+        return Rows(rows, sums.index_put_((run,), gradient.values[valid], accumulate=True))
+
+    def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        return x.index_copy(0, indices, rows)
+
+    def write_rows(self, variable: Variable, indices: Tensor, rows: Tensor) -> None:
+        if keras_internals.value_in_stateless_scope(variable) is None:
+            variable.value.index_copy_(0, indices, rows)
+        else:
+            super().write_rows(variable, indices, rows)
+
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor | Rows:
+        if not isinstance(given, torch.Tensor):
+            return keras.ops.convert_to_tensor(given, dtype)
+        if given.is_sparse and given.sparse_dim() == 1 and tuple(given.shape) == shape:
+            return Rows(given._indices()[0], self.cast(given._values(), dtype))
+        return self.cast(given if given.layout is torch.strided else given.to_dense(), dtype)
+
+    def differentiate(
+        self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None, scale: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
+        assert variables is not None
+        with torch.enable_grad():
+            loss = loss_fn()
+            gradients = torch.autograd.grad(scale(loss).sum(), [v.value for v in variables], allow_unused=True)
+        return loss.detach(), gradients, variables
+
+    def untraced(self, function: Function) -> Function:
+        plain = torch.no_grad()(function)
+
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # Chosen on each call, because `torch.compiler.disable` takes seconds to import.
+            return (torch.compiler.disable(plain) if torch.compiler.is_compiling() else plain)(*args, **kwargs)
+
+        return cast(Function, run)

@@ -1,0 +1,65 @@
+"""Optimizers by name, and from their stock Keras twins."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from keras_optx import keras_internals, stock
+from keras_optx.loss_scale import LossScaleOptimizer
+from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.adabound import AdaBound, AMSBound
+from keras_optx.optimizers.adadelta import Adadelta
+from keras_optx.optimizers.adagrad import Adagrad
+from keras_optx.optimizers.adam import Adam, AdamW, AMSGrad, LazyAdam
+from keras_optx.optimizers.rmsprop import RMSprop
+from keras_optx.optimizers.sgd import SGD
+
+_CLASSES = (SGD, Adagrad, Adadelta, RMSprop, Adam, AdamW, AMSGrad, LazyAdam, AdaBound, AMSBound)
+BY_NAME: dict[str, type[Optimizer]] = {cls.__name__.lower(): cls for cls in _CLASSES}
+
+
+def look_up(name: str, names: Iterable[str]) -> str:
+    """The one of `names` that `name` means, whatever its case."""
+    if not isinstance(name, str):
+        raise TypeError(f"Argument `name` must be a string. Received: name={name!r}")
+    names = sorted(names)
+    if name.lower() not in names:
+        nearest = "".join(f" Did you mean '{n}'?" for n in difflib.get_close_matches(name.lower(), names, n=1))
+        raise ValueError(f"There is no optimizer named '{name}'.{nearest} The names are: {', '.join(names)}.")
+    return name.lower()
+
+
+def create(name: str, /, *args: Any, **kwargs: Any) -> Optimizer:
+    """The optimizer of that name, in any case, made with the given arguments."""
+    return BY_NAME[look_up(name, BY_NAME)](*args, **kwargs)
+
+
+def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
+    """Our twin of a stock Keras optimizer, with its configuration, its exclusions and a copy of its state."""
+    if isinstance(optimizer, Optimizer | LossScaleOptimizer):
+        return optimizer
+    if type(optimizer) is keras.optimizers.LossScaleOptimizer:
+        return _from_loss_scaling(optimizer)
+    name = type(optimizer).__name__
+    if not type(optimizer).__module__.startswith("keras.") or name.lower() not in BY_NAME:
+        twins = [cls.__name__ for cls in BY_NAME.values() if hasattr(keras.optimizers, cls.__name__)]
+        raise ValueError(f"Argument `optimizer` must be Keras's own {', '.join(twins)}. Received: {optimizer!r}")
+    ours = BY_NAME[name.lower()](**keras_internals.stock_arguments(optimizer))
+    keys, names = keras_internals.stock_exclusions(optimizer)
+    if keys or names:
+        ours._exclude(lambda variable: keras_internals.stock_key(optimizer, variable) in keys, names)
+    if optimizer.built:
+        ours.build(keras_internals.stock_variables(optimizer))
+    stock.adopt_state(ours, optimizer)
+    return ours
+
+
+def _from_loss_scaling(wrapper: Any) -> LossScaleOptimizer:
+    inner = from_keras(wrapper.inner_optimizer)
+    ours = LossScaleOptimizer(inner, wrapper.initial_scale, wrapper.dynamic_growth_steps, wrapper.name)
+    if wrapper.built:
+        ours.dynamic_scale.assign(wrapper.dynamic_scale)
+        ours.step_counter.assign(wrapper.step_counter)
+    return ours

@@ -1,0 +1,212 @@
+"""How an optimizer declares its hyperparameters, and what each kind accepts."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_optx.backends import Tensor, backend
+
+_FLOAT32 = np.finfo(np.float32)
+Schedule = keras.optimizers.schedules.LearningRateSchedule
+
+
+class Setting:
+    """A class attribute of an optimizer that stands for one hyperparameter.
+
+    Args:
+        per_group: Whether a group may override it.
+    """
+
+    name: str
+
+    def __init__(self, per_group: bool = True) -> None:
+        self.per_group = per_group
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        return self if optimizer is None else optimizer._settings.get(0, self.name)
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        optimizer._settings.change({(0, self.name): value})
+
+    def check(self, value: Any, name: str) -> Any:
+        """`value` in its standard form; raises if it is not valid."""
+        raise NotImplementedError
+
+
+class Number(Setting):
+    """A number that reaches the step as data, so that it can change, or follow a schedule.
+
+    Args:
+        interval: The valid range, as it is written in maths: `"[0, 1)"`.
+        off: The value at which its term drops out of the step. If given, `None` also means that.
+        fixed: Whether it must be a plain number, not a schedule.
+        traced_when_off: Whether the term stays in a dense step at `off`, though not at `None`.
+    """
+
+    def __init__(
+        self,
+        interval: str = "[0, inf)",
+        off: float | None = None,
+        fixed: bool = False,
+        traced_when_off: bool = False,
+        per_group: bool = True,
+    ) -> None:
+        super().__init__(per_group)
+        self.interval = interval
+        self.off = off
+        self.fixed = fixed
+        self.traced_when_off = traced_when_off
+        self._low, self._high = map(float, interval[1:-1].split(","))
+
+    def check(self, value: Any, name: str) -> Any:
+        if (value is None and self.off is not None) or (is_dynamic(value) and not self.fixed):
+            return value
+        number = as_float(value)
+        if number is None:
+            kinds = "a number" if self.fixed else "a number, a LearningRateSchedule or a callable"
+            raise ValueError(f"Argument `{name}` must be {kinds}. Received: {name}={value!r}")
+        above = number >= self._low if self.interval[0] == "[" else number > self._low
+        below = number <= self._high if self.interval[-1] == "]" else number < self._high
+        if not (above and below) or _FLOAT32.max.item() < abs(number) < math.inf:
+            raise ValueError(f"Argument `{name}` must be in the range {self.interval}. Received: {name}={value}")
+        return number
+
+    def in_effect(self, value: Any) -> Any:
+        """What the step computes with."""
+        return self.off if value is None else value
+
+
+class Epsilon(Number):
+    """A number whose whole purpose is not to be zero."""
+
+    def check(self, value: Any, name: str) -> Any:
+        number = super().check(value, name)
+        if isinstance(number, float) and 0 < number < _FLOAT32.tiny.item():
+            raise ValueError(
+                f"Argument `{name}` must be 0 or in the range [{_FLOAT32.tiny:.3g}, inf), or it rounds to 0 in "
+                f"float32. Received: {name}={value}"
+            )
+        return number
+
+
+class ClipLimit(Number):
+    """One of Keras's clips, which 0 turns off."""
+
+    def __init__(self, per_group: bool = True) -> None:
+        super().__init__("[0, inf]", off=math.inf, per_group=per_group)
+
+    def in_effect(self, value: Any) -> Any:
+        return super().in_effect(None if isinstance(value, float) and value == 0 else value)
+
+
+class Choice(Setting):
+    """One of a few names. It shapes the traced step."""
+
+    def __init__(self, *choices: str) -> None:
+        super().__init__()
+        self.choices = choices
+
+    def check(self, value: Any, name: str) -> str:
+        if not isinstance(value, str) or value not in self.choices:
+            raise ValueError(f"Argument `{name}` must be one of {self.choices}. Received: {name}={value!r}")
+        return value
+
+
+class Flag(Setting):
+    """True or false. It shapes the traced step."""
+
+    def check(self, value: Any, name: str) -> bool:
+        if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
+            raise ValueError(f"Argument `{name}` must be True or False. Received: {name}={value!r}")
+        return bool(value)
+
+
+class Period(Setting):
+    """A number of steps, or `None`. It shapes the traced step."""
+
+    def __init__(self, minimum: int, per_group: bool = True) -> None:
+        super().__init__(per_group)
+        self.minimum = minimum
+
+    def check(self, value: Any, name: str) -> int | None:
+        # Keras reads 0 as None.
+        return None if value is None or value == 0 else check_integer(value, name, self.minimum)
+
+
+class LossScale(Setting):
+    """A positive number, or `None`. `scale_loss` bakes it into the traced step."""
+
+    def check(self, value: Any, name: str) -> float | None:
+        return None if value is None else Number("(0, inf)", fixed=True).check(value, name)
+
+
+def declared_settings(cls: type) -> dict[str, Setting]:
+    return {
+        name: setting
+        for base in reversed(cls.__mro__)
+        for name, setting in vars(base).items()
+        if isinstance(setting, Setting)
+    }
+
+
+def check_integer(value: Any, name: str, minimum: int) -> int:
+    number = as_float(value)
+    if number is None or not number.is_integer() or not minimum <= number < 2**31:
+        raise ValueError(
+            f"Argument `{name}` must be an integer from {minimum} to 2**31 - 1. Received: {name}={value!r}"
+        )
+    return int(number)
+
+
+def as_float(value: Any) -> float | None:
+    """The value of a Python or NumPy number or of a concrete scalar tensor; otherwise `None`."""
+    if isinstance(value, bool | np.bool_):
+        return None
+    if isinstance(value, numbers.Real):
+        return float(value)
+    if (isinstance(value, np.ndarray) or keras.ops.is_tensor(value)) and tuple(value.shape) == ():
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            return None
+    return None
+
+
+def is_dynamic(value: Any) -> bool:
+    """Whether `value` is asked anew on each step: a schedule, a callable or a variable."""
+    return callable(value) or backend.is_variable(value)
+
+
+def evaluate(value: Any, step: Any) -> Tensor:
+    """A hyperparameter's value at `step`, in the scalars' type."""
+    if isinstance(value, Schedule):
+        value = value(step)
+    elif callable(value):
+        value = value()
+    if backend.is_variable(value):
+        value = backend.read(value)
+    if not keras.ops.is_tensor(value):
+        value = backend.constant(value, backend.scalar_dtype)
+    value = backend.cast(value, backend.scalar_dtype)
+    return value if tuple(value.shape) == () else backend.reshape(value, ())
+
+
+def serialize(value: Any) -> Any:
+    if backend.is_variable(value):
+        return float(backend.to_numpy(value))
+    if isinstance(value, float) and math.isinf(value):
+        return "inf"  # JSON has no infinity.
+    return keras.saving.serialize_keras_object(value) if callable(value) else value
+
+
+def deserialize(value: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
+    if isinstance(value, dict):
+        return keras.saving.deserialize_keras_object(value, custom_objects=custom_objects)
+    return math.inf if isinstance(value, str) and value == "inf" else value

@@ -1,0 +1,138 @@
+"""Everything that this package knows about Keras's private parts, in one place.
+
+Keras tells an optimizer neither which model it serves nor when that model's trainable variables
+change. Where that matters, the answer is read off the call stack; callers cope with not getting one.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import keras
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+
+_JAX_STATE_READERS = ("_get_jax_state", "_get_state_sharding_spec")
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _callers(kind: type) -> Iterator[Any]:
+    for frame in _frames():
+        # Keras's saving functions call the model `model` or `saveable`.
+        first = frame.f_code.co_varnames[: min(frame.f_code.co_argcount, 1)]
+        if first in (("self",), ("model",), ("saveable",)):
+            caller = frame.f_locals.get(first[0])
+            if issubclass(type(caller), kind):
+                yield caller
+
+
+def unwrap(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def calling_model(optimizer: Any, directly: bool = True) -> keras.Model | None:
+    """The model on the call stack that was compiled with `optimizer`.
+
+    With `directly=False`, the optimizer may also be one of a `MultiOptimizer`'s.
+    """
+    for model in _callers(keras.Model):
+        compiled = unwrap(getattr(model, "optimizer", None))
+        if compiled is optimizer or (not directly and optimizer in getattr(compiled, "optimizers", ())):
+            return model
+    return None
+
+
+def is_jax_trainer_asking() -> bool:
+    """Whether the JAX trainer is collecting the state for a step, which it pairs up by position."""
+    nearest = zip(range(5), _frames(), strict=False)
+    return any(frame.f_code.co_name in _JAX_STATE_READERS for _, frame in nearest)
+
+
+def called_by_stock_loss_scaling() -> bool:
+    stock = keras.optimizers.LossScaleOptimizer
+    return any(type(wrapper) is stock for wrapper in _callers(stock))
+
+
+def tell_wrapper(model: keras.Model, variables: Sequence[Any]) -> None:
+    """Keras's loss scaling keeps a list of its own, and building it again would reset the scale."""
+    if "_trainable_variables" in vars(model.optimizer):
+        vars(model.optimizer)["_trainable_variables"] = list(variables)
+
+
+def retrace(model: keras.Model) -> None:
+    """Makes `fit`, running or not, trace its step anew."""
+    model._compiled_trainable_state = {layer: layer.trainable for layer in model._flatten_layers()}
+    if model.train_function is not None:
+        model.make_train_function(force=True)
+
+
+def attach_state(model: keras.Model) -> None:
+    """Brings back the variables that `fit` empties on JAX."""
+    if hasattr(model, "state_sync"):
+        model.state_sync()
+
+
+def is_emptied(variable: keras.Variable) -> bool:
+    return variable._value is None and variable._initializer is None
+
+
+def value_in_stateless_scope(variable: keras.Variable) -> Any:
+    scope = get_stateless_scope()
+    return None if scope is None else scope.get_current_value(variable)
+
+
+def layout_of(variable: Any) -> Any:
+    return getattr(variable, "_layout", None)
+
+
+def stock_slots(optimizer: keras.optimizers.Optimizer) -> dict[str, tuple[list[Any], float]]:
+    """A built stock optimizer's slots under our names, each with the sign that converts it."""
+    names = {
+        "_model_variables_moving_average": "average",
+        "_accumulated_gradients": "gradient_accumulator",
+        "momentums": "momentum",
+        "_momentums": "momentum",
+        "_velocities": "velocity",
+        "_velocity_hats": "velocity_hat",
+        "_accumulators": "accumulator",
+        "_average_gradients": "average_gradient",
+        "_accumulated_grads": "accumulated_grad",
+        "_accumulated_delta_vars": "accumulated_delta_var",
+    }
+    return {
+        # Keras's SGD alone keeps the move, where the others keep what is subtracted.
+        ours: (list(getattr(optimizer, theirs)), -1.0 if theirs == "momentums" else 1.0)
+        for theirs, ours in names.items()
+        if len(getattr(optimizer, theirs, ())) > 0
+    }
+
+
+def stock_arguments(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """Its constructor's arguments as they stand, with a schedule or a callable as itself."""
+    names = inspect.signature(getattr(keras.optimizers, type(optimizer).__name__).__init__).parameters
+    arguments = {name: getattr(optimizer, name) for name in names.keys() - {"self", "kwargs", "learning_rate"}}
+    rate = optimizer._learning_rate
+    return {"learning_rate": rate if callable(rate) else float(rate.numpy()), **arguments}
+
+
+def stock_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def stock_micro_batches(optimizer: keras.optimizers.Optimizer) -> keras.Variable:
+    return optimizer._iterations
+
+
+def stock_exclusions(optimizer: keras.optimizers.Optimizer) -> tuple[set[Any], list[str]]:
+    """The keys of the variables, and the name patterns, that are excluded from weight decay."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return set(getattr(optimizer, "_exclude_from_weight_decay", ())), [pattern.pattern] if pattern else []
+
+
+def stock_key(optimizer: keras.optimizers.Optimizer, variable: Any) -> Any:
+    return optimizer._var_key(variable)

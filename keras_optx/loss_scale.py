@@ -1,0 +1,147 @@
+"""Dynamic loss scaling that costs what the gradients cost."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_optx import gradients, hyperparameters, loops
+from keras_optx.backends import Rows, Tensor, Variable, backend
+from keras_optx.optimizer import Optimizer
+from keras_optx.roster import as_list
+from keras_optx.step.plan import Action
+
+_INITIAL_SCALE = hyperparameters.Number("(0, inf)", fixed=True)
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
+    """Keras's `LossScaleOptimizer`, with its arguments and results, around a keras-optx optimizer.
+
+    It checks only the listed rows of a sparse gradient, unscales inside the fused step, and offers the
+    inner optimizer's attributes and methods as its own. Pass it to `compile`, which then adds no wrapper.
+    """
+
+    def __init__(
+        self,
+        inner_optimizer: Optimizer,
+        initial_scale: float = 2.0**15,
+        dynamic_growth_steps: int = 2000,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(inner_optimizer, Optimizer):
+            raise TypeError(f"Argument `inner_optimizer` must be a keras-optx optimizer. Received: {inner_optimizer!r}")
+        scale = _INITIAL_SCALE.check(initial_scale, "initial_scale")
+        steps = hyperparameters.check_integer(dynamic_growth_steps, "dynamic_growth_steps", 1)
+        super().__init__(inner_optimizer, scale, steps, name, **kwargs)
+        for attribute in (*inner_optimizer._settings.specs, "_trainable_variables"):
+            vars(self).pop(attribute, None)
+        # Made at once, so that a scale can be restored before the first step.
+        self.step_counter = self.add_variable((), dtype="int", name="step_counter")
+        self.dynamic_scale = self.add_variable((), keras.initializers.Constant(scale), "float32", name="dynamic_scale")
+
+    def __getattr__(self, name: str) -> Any:
+        inner = vars(self).get("inner_optimizer")
+        if inner is None or (name.startswith("_") and name != "_listed_variables"):
+            raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
+        return getattr(inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = vars(self).get("inner_optimizer")
+        if inner is not None and name in inner._settings.specs:
+            if name == "loss_scale_factor" and value is not None:
+                raise ValueError("`loss_scale_factor` cannot be set under a LossScaleOptimizer, which sets the scale.")
+            setattr(inner, name, value)
+        elif name != "built":
+            super().__setattr__(name, value)
+
+    @property
+    def built(self) -> bool:
+        return self.inner_optimizer.built
+
+    def build(self, var_list: Sequence[Variable]) -> None:
+        self.inner_optimizer.build(var_list)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Sequence[str] | None = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return keras.ops.multiply(loss, self.dynamic_scale)
+
+    @backend.untraced
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None) -> None:
+        self._if_finite(Action.APPLY, grads, trainable_variables)
+
+    @backend.untraced
+    def accumulate(self, grads: Sequence[Any], variables: Sequence[Variable] | None = None) -> None:
+        """Adds unscaled gradients to the sums that `step` will apply, unless they overflowed."""
+        self._if_finite(Action.ACCUMULATE, grads, variables)
+
+    def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
+        """As the inner optimizer's, with the loss scaled."""
+        return loops.minimize(self, loss_fn, variables)
+
+    def stateless_apply(
+        self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], trainable_variables: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        return loops.stateless_apply(self, optimizer_variables, grads, trainable_variables)
+
+    def check_finite(self, grads: Sequence[Any]) -> Tensor:
+        values = [g.values if isinstance(g, Rows) or hasattr(g, "dense_shape") else g for g in grads if g is not None]
+        return keras.ops.all(backend.stack([keras.ops.all(backend.functions["isfinite"](x)) for x in values]))
+
+    def _if_finite(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
+        if not (grads := as_list(grads, "grads")):
+            return
+        engine = self.inner_optimizer._engine
+        entries = self.inner_optimizer._prepare(action, variables)
+        finite = self.check_finite(gradients.check(grads, entries, warn=False)[0])
+        scale = backend.read(self.dynamic_scale)
+        unscale = 1 / backend.cast(scale, backend.scalar_dtype)
+        touched = [*(entry.variable for entry in engine.store.entries.values()), *engine.all_variables()]
+        backend.when(finite, lambda: engine.run(action, entries, grads, unscale), touched)
+
+        where, steps = backend.functions["where"], backend.read(self.step_counter) + 1
+        grows = steps >= self.dynamic_growth_steps
+        backend.write(self.dynamic_scale, where(finite, where(grows, scale * 2, scale), scale / 2))
+        backend.write(self.step_counter, where(finite & ~grows, steps, steps * 0))
+
+    # State. The inner optimizer saves its own, where Keras's wrapper saves it a second time.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state, with the scale under `"loss_scale"`."""
+        scale = {
+            "scale": float(backend.to_numpy(self.dynamic_scale)),
+            "steps": int(backend.to_numpy(self.step_counter)),
+        }
+        return {**self.inner_optimizer.state_dict(), "loss_scale": scale}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = state.get("loss_scale") if isinstance(state, Mapping) else None
+        if saved is not None:
+            if not isinstance(saved, Mapping):
+                raise ValueError(f"The saved `loss_scale` is damaged. Received: {saved!r}")
+            scale = hyperparameters.Number("[0, inf]", fixed=True).check(saved.get("scale"), "scale")
+            steps = hyperparameters.check_integer(saved.get("steps"), "steps", 0)
+        self.inner_optimizer.load_state_dict(state)
+        if saved is not None:
+            self.dynamic_scale.assign(scale)
+            self.step_counter.assign(steps)
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        own = len(self._variables)
+        self.inner_optimizer.set_weights(weights[own:])
+        for variable, weight in zip(self._variables, weights, strict=False):
+            variable.assign(weight)
+
+    def save_own_variables(self, store: Any) -> None:
+        for i, variable in enumerate(self._variables):
+            store[str(i)] = backend.to_numpy(variable)
+
+    def load_own_variables(self, store: Any) -> None:
+        # Keras's wrapper writes the same variables first, once it is built, so its files load too.
+        names, own = set(store.keys()), list(enumerate(self._variables))
+        if all(str(i) in names and store[str(i)].shape == () for i, _ in own):
+            for i, variable in own:
+                variable.assign(store[str(i)])

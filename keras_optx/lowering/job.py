@@ -1,0 +1,58 @@
+"""What a lowering is asked to run."""
+
+import abc
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from keras_optx.backends import Tensor, Variable
+from keras_optx.backends.base import StepFunction
+from keras_optx.program import Program
+
+
+class Visit(enum.StrEnum):
+    """Which rows a job visits, and where their gradient is."""
+
+    DENSE = "dense"  # All; the gradient, if any, is dense.
+    LISTED = "listed"  # Those that a sparse gradient lists.
+    PADDED = "padded"  # All; rows that a sparse gradient does not list get zeros.
+    MARKED = "marked"  # Those whose entry in a per-row column is not zero; there is no gradient.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """One program over many variables: a map if it writes, a reduce if it measures, or both."""
+
+    program: Program
+    columns: Sequence[Sequence[Variable]]  # For each variable, itself and then the slots that are used.
+    visit: Visit = Visit.DENSE
+    mark_column: int = 0
+    first: int = 0  # Where these variables start in a scalar that has an entry for each variable.
+
+
+class Target(NamedTuple):
+    """The variable that a gradient is for."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+# Takes the job's gradients and scalars, and returns a vector over the variables for each norm.
+Runner = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Tensor]]
+
+
+class Lowering(abc.ABC):
+    name: str
+
+    @abc.abstractmethod
+    def lower(self, job: Job) -> Runner:
+        """Does all that can fail for want of a toolchain, so that the step can still fall back."""
+
+    @abc.abstractmethod
+    def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
+        """Gives the gradients in the form that runners take. What is in the scope waits for their checks."""
+
+    def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
+        return step

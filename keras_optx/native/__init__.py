@@ -1,0 +1,1 @@
+"""Programs to machine code: source generation, the compiler, the cache and loading."""

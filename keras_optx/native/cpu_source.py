@@ -1,0 +1,131 @@
+"""A program as C++, in the vocabulary of `tf_ops/kernel_prelude.h`.
+
+`Program` has validated itself, so only known operation names and numbers reach the text.
+"""
+
+import math
+from collections.abc import Iterable
+
+from keras_optx.program import Level, Program
+
+_TEMPLATE = """\
+using Element = {element};
+#include "kernel_prelude.h"
+
+namespace optx {{
+namespace {{
+
+constexpr double kOrders[] = {{{orders}}};
+
+void Prepare([[maybe_unused]] const double* scalars, void* destination) {{
+[[maybe_unused]] Element* const uniforms = static_cast<Element*>(destination);
+{prepare}
+}}
+
+void Run(const void* gradient, [[maybe_unused]] void* const* columns, const void* source, int64_t rows,
+         int64_t width, [[maybe_unused]] double* norms) {{
+[[maybe_unused]] const Element* const uniforms = static_cast<const Element*>(source);
+[[maybe_unused]] const Element* const g = static_cast<const Element*>(gradient);
+{run}
+}}
+
+}}  // namespace
+}}  // namespace optx
+
+extern "C" __attribute__((visibility("default"))) const optx::Kernel optx_kernel = {{
+    sizeof(Element), {description}, optx::kOrders, optx::Prepare, optx::Run, optx::SumRows}};
+"""
+
+
+def cpu_source(program: Program) -> str:
+    description = (
+        int(program.reads_gradient),
+        int(program.works_by_rows),
+        len(program.per_row),
+        _bits(column for column, per_row in enumerate(program.per_row) if per_row),
+        _bits(column for column, _ in program.writes),
+        program.scalar_count,
+        len(program.hoisted),
+        len(program.norms),
+    )
+    orders = ["__builtin_inf()" if math.isinf(order) else order.hex() for _, order in program.norms]
+    return _TEMPLATE.format(
+        element={"float32": "float", "float64": "double"}[program.dtype],
+        orders=", ".join(orders or ["0"]),
+        prepare="\n".join(_prepare(program)),
+        run="\n".join(_run(program)),
+        description=", ".join(map(str, description)),
+    )
+
+
+def _bits(columns: Iterable[int]) -> str:
+    return f"{sum(1 << column for column in columns)}ull"
+
+
+def _define(program: Program, index: int) -> str:
+    op, inputs, argument = program.nodes[index]
+    if op == "constant":
+        value = argument.hex()
+    elif op == "scalar":
+        value = f"scalars[{argument}]"
+    elif op == "gradient":
+        value = "Load(g + start + i, lanes)"
+    elif op == "column" and program.per_row[argument]:
+        value = f"Broadcast(c{argument}[row])"
+    elif op == "column":
+        value = f"Load(c{argument} + start + i, lanes)"
+    elif op == "row_mean":
+        value = f"Broadcast(sum{index}.Total() / width)"
+    else:
+        value = f"op::{op}({', '.join(f'v{i}' for i in inputs)})"
+    return f"const auto v{index} = {value};"
+
+
+def _prepare(program: Program) -> list[str]:
+    return [
+        *(_define(program, index) for index in program.ancestors(program.hoisted, Level.UNIFORM)),
+        *(f"uniforms[{slot}] = v{index};" for slot, index in enumerate(program.hoisted)),
+    ]
+
+
+def _element_loop(program: Program, needs: Iterable[int], results: list[str]) -> list[str]:
+    return [
+        "ForEachVector(width, [&]([[maybe_unused]] int64_t i, [[maybe_unused]] int lanes)",
+        "__attribute__((always_inline)) {",
+        *(_define(program, index) for index in program.ancestors(needs, Level.ELEMENT)),
+        *results,
+        "});",
+    ]
+
+
+def _row(program: Program) -> list[str]:
+    lines = []
+    for index, (node, level) in enumerate(zip(program.nodes, program.levels, strict=True)):
+        if node.op == "row_mean":
+            lines.append(f"PowerSum<1> sum{index};")
+            add = f"sum{index}.Add(FirstLanes(v{node.inputs[0]}, lanes));"
+            lines += _element_loop(program, node.inputs, [add])
+        if level == Level.ROW:
+            lines.append(_define(program, index))
+    in_loop = [f"norm{k}.Add(FirstLanes(v{node}, lanes));" for k, (node, _) in enumerate(program.norms)]
+    for column, node in program.writes:
+        if program.per_row[column]:
+            lines.append(f"c{column}[row] = v{node}[0];")
+        else:
+            in_loop.append(f"Store(c{column} + start + i, v{node}, lanes);")
+    return lines + _element_loop(program, program.results, in_loop)
+
+
+def _run(program: Program) -> list[str]:
+    columns, norms = range(len(program.per_row)), range(len(program.norms))
+    return [
+        *(f"[[maybe_unused]] Element* const c{c} = static_cast<Element*>(columns[{c}]);" for c in columns),
+        *(f"const Vector v{index} = Broadcast(uniforms[{i}]);" for i, index in enumerate(program.hoisted)),
+        *(f"Norm<kOrders, {k}> norm{k};" for k in norms),
+        *([] if program.works_by_rows else ["width *= rows;", "rows = 1;"]),
+        "for (int64_t row = 0; row < rows; ++row) {",
+        "[[maybe_unused]] const int64_t start = row * width;",
+        *_row(program),
+        "}",
+        *(f"norm{k}.MergeInto(norms + {k});" for k in norms),
+    ]

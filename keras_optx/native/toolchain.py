@@ -1,0 +1,76 @@
+"""The C++ compiler, and the sources that it builds."""
+
+import dataclasses
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package in a wheel; beside it in a checkout.
+SOURCES = _PACKAGE / "tf_ops" if (_PACKAGE / "tf_ops").is_dir() else _PACKAGE.parent / "tf_ops"
+
+_CURE = "Install g++ or clang++ (on Debian or Ubuntu: `apt-get install g++`), or name one in CXX."
+_TIME_LIMIT_SECONDS = 900
+
+
+class NativeUnavailableError(RuntimeError):
+    """The native lowering cannot run here. The message gives the cause and the cure."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+
+    def run(self, arguments: Sequence[str]) -> str:
+        try:
+            done = subprocess.run(
+                [*self.command, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_TIME_LIMIT_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise NativeUnavailableError(f"`{self.command[0]}` did not run: {error}. {_CURE}") from error
+        if done.returncode != 0:
+            output = done.stderr.strip()[-1500:]
+            raise NativeUnavailableError(
+                f"`{self.command[0]}` failed with status {done.returncode}. {_CURE}\n{output}".strip()
+            )
+        return done.stdout
+
+    @functools.cache  # noqa: B019 - compilers are few, and live as long as the process.
+    def identity(self, *flags: str) -> str:
+        """Its predefined macros, which give its version and the CPU features that `flags` turn on."""
+        return "\n".join(sorted(self.run([*flags, "-dM", "-E", "-xc++", os.devnull]).splitlines()))
+
+    @functools.cached_property
+    def flags_for_this_cpu(self) -> tuple[str, ...]:
+        for flag in ("-march=native", "-mcpu=native"):
+            try:
+                self.identity(flag)
+            except NativeUnavailableError:
+                continue
+            return (flag,)
+        return ()
+
+
+@functools.cache
+def find_compiler() -> Compiler:
+    if sys.platform != "linux":
+        raise NativeUnavailableError(f"The native build supports Linux alone, and this is {sys.platform}.")
+    if named := os.environ.get("CXX", "").strip():
+        try:
+            return Compiler(tuple(shlex.split(named)))
+        except ValueError as error:
+            raise NativeUnavailableError(f"CXX is not a command: {error}. {_CURE}") from error
+    for name in ("g++", "clang++", "c++"):
+        if path := shutil.which(name):
+            return Compiler((path,))
+    raise NativeUnavailableError(f"No C++ compiler was found. {_CURE}")

@@ -1,0 +1,83 @@
+"""AdaBound and AMSBound."""
+
+from typing import Any, cast
+
+import keras
+
+from keras_optx.expression import Value, maximum, minimum
+from keras_optx.hyperparameters import Number, Schedule, evaluate, is_dynamic
+from keras_optx.optimizers.adam import Adam, adaptive_rate
+from keras_optx.step.formulas import Hyperparameters, Slots
+
+_PROBED_STEPS = (1, 10, 100, 1_000, 10_000, 100_000, 1_000_000)
+
+
+def _bounds(h: Hyperparameters) -> tuple[Value, Value]:
+    final = h.final_learning_rate * h.learning_rate / h.base_learning_rate
+    return final * (1 - 1 / (h.gamma * h.t + 1)), final * (1 + 1 / (h.gamma * h.t))
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class AdaBound(Adam):
+    """`Adam` whose rate for each element is clipped to an interval that closes on the rate of SGD.
+
+        f = final_learning_rate * learning_rate / base_learning_rate
+        lower, upper = f * (1 - 1 / (gamma * t + 1)), f * (1 + 1 / (gamma * t))
+        w -= clip(alpha_t / (sqrt(v) + epsilon), lower, upper) * m
+
+    Args:
+        final_learning_rate: The rate that the interval closes on.
+        gamma: How fast it closes.
+        base_learning_rate: The learning rate at which `f` is `final_learning_rate`. It defaults to the one
+            given here, or a schedule's first value. A schedule that starts at 0 or rises needs it stated.
+
+    The other arguments are `Adam`'s.
+
+    Reference: Luo et al., 2019, "Adaptive gradient methods with dynamic bound of learning rate".
+    """
+
+    final_learning_rate = Number()
+    gamma = Number("(0, inf)")
+    base_learning_rate = Number("(0, inf)")
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        *args: Any,
+        final_learning_rate: Any = 0.1,
+        gamma: Any = 1e-3,
+        base_learning_rate: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        base = _first_rate(learning_rate) if base_learning_rate is None else base_learning_rate
+        kwargs.update(final_learning_rate=final_learning_rate, gamma=gamma, base_learning_rate=base)
+        super().__init__(learning_rate, *args, **kwargs)
+
+    @staticmethod
+    def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        lower, upper = _bounds(h)
+        return minimum(maximum(adaptive_rate(g, state, h), lower), upper) * state.momentum
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The interval of the last update."""
+        return cast(tuple[float, float], _bounds(self._last_update("bounds")))
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class AMSBound(AdaBound):
+    """`AdaBound` with `amsgrad=True`."""
+
+    defaults = {"amsgrad": True}
+
+
+def _first_rate(learning_rate: Any) -> float:
+    rate = Number().check(learning_rate, "learning_rate")
+    first = float(evaluate(rate, 0)) if is_dynamic(rate) else rate
+    later = [float(evaluate(rate, step)) for step in _PROBED_STEPS] if isinstance(rate, Schedule) else []
+    if first <= 0 or any(value > first * (1 + 1e-6) for value in later):
+        raise ValueError(
+            "Argument `base_learning_rate` is needed when the learning rate starts at 0 or rises, because the "
+            "bounds follow the ratio of the two. Give the rate at the end of the warm-up."
+        )
+    return first

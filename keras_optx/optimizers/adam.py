@@ -1,0 +1,129 @@
+"""Adam and its near relatives."""
+
+from typing import Any, cast
+
+import keras
+
+from keras_optx.expression import Column, Value, maximum, one_minus_power, sqrt
+from keras_optx.hyperparameters import Choice, Epsilon, Flag, Number
+from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.terms import EPSILON_MODES, root
+from keras_optx.step.formulas import Hyperparameters, Slots
+
+
+def corrections(h: Hyperparameters) -> tuple[Value | float, Value | float]:
+    if not h.bias_correction:
+        return 1.0, 1.0
+    return one_minus_power(h.beta_1, h.t), one_minus_power(h.beta_2, h.t)
+
+
+def corrected_rate(h: Hyperparameters) -> Value:
+    first, second = corrections(h)
+    return h.learning_rate * sqrt(second) / first
+
+
+def adaptive_rate(g: Value, state: Slots, h: Hyperparameters) -> Value:
+    """Updates both moments, and returns each element's rate."""
+    state.momentum += (g - state.momentum) * (1 - h.beta_1)
+    state.velocity += (g * g - state.velocity) * (1 - h.beta_2)
+    velocity = state.velocity
+    if h.amsgrad:
+        velocity = state.velocity_hat = maximum(state.velocity_hat, velocity)
+    if h.epsilon_mode == "corrected":
+        # The paper's `lr / c1 / (sqrt(v / c2) + eps)`, rearranged so that only scalars are corrected.
+        return corrected_rate(h) / (sqrt(velocity) + h.epsilon * sqrt(corrections(h)[1]))
+    return corrected_rate(h) / root(velocity, h)
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class Adam(Optimizer):
+    """Momentum, with each element's rate scaled by its recent root mean square.
+
+        m += (1 - beta_1) * (g - m)
+        v += (1 - beta_2) * (g**2 - v)
+        alpha_t = learning_rate * sqrt(1 - beta_2**t) / (1 - beta_1**t)
+        w -= alpha_t * m / (sqrt(v) + epsilon)
+
+    With `amsgrad`, the largest `v` so far stands in for `v`.
+
+    Args:
+        epsilon_mode: `"outside"` the root, as above; `"inside"` it; or `"corrected"`, added to the root of the
+            bias-corrected `v`, as in the paper's Algorithm 1, PyTorch and Optax.
+        bias_correction: If false, `alpha_t` is the learning rate.
+
+    The other arguments are Keras's and those of `keras_optx.Optimizer`.
+
+    Reference: Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
+    """
+
+    slots = (Column("momentum"), Column("velocity"), Column("velocity_hat"))
+    beta_1 = Number("[0, 1)")
+    beta_2 = Number("[0, 1)")
+    epsilon = Epsilon()
+    amsgrad = Flag()
+    epsilon_mode = Choice(*EPSILON_MODES, "corrected")
+    bias_correction = Flag()
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
+        epsilon: Any = 1e-7,
+        amsgrad: bool = False,
+        *args: Any,
+        epsilon_mode: str = "outside",
+        bias_correction: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, amsgrad=amsgrad)
+        super().__init__(learning_rate, *args, epsilon_mode=epsilon_mode, bias_correction=bias_correction, **kwargs)
+
+    @staticmethod
+    def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        return adaptive_rate(g, state, h) * state.momentum
+
+    @property
+    def alpha_t(self) -> float:
+        """The bias-corrected learning rate of the last update."""
+        return cast(float, corrected_rate(self._last_update("alpha_t")))
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class AdamW(Adam):
+    """`Adam` with decoupled weight decay: `w -= learning_rate * weight_decay * w`.
+
+    Reference: Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        weight_decay: Any = 0.004,
+        beta_1: Any = 0.9,
+        beta_2: Any = 0.999,
+        epsilon: Any = 1e-7,
+        amsgrad: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if weight_decay is None:
+            raise ValueError("Argument `weight_decay` must be a number. Received: weight_decay=None")
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay, *args, **kwargs)
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class AMSGrad(Adam):
+    """`Adam` with `amsgrad=True`: the largest `v` so far stands in for `v`.
+
+    Reference: Reddi et al., 2018, "On the convergence of Adam and beyond".
+    """
+
+    defaults = {"amsgrad": True}
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class LazyAdam(Adam):
+    """`Adam` with `lazy=True`: a sparse gradient updates only the rows that it lists, and their moments."""
+
+    defaults = {"lazy": True}

@@ -1,0 +1,61 @@
+"""RMSprop."""
+
+from typing import Any
+
+import keras
+
+from keras_optx.expression import Column, Value, maximum
+from keras_optx.hyperparameters import Choice, Epsilon, Flag, Number
+from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.terms import EPSILON_MODES, MOMENTUM_MODES, moving_average, root, with_momentum
+from keras_optx.step.formulas import Hyperparameters, Slots
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class RMSprop(Optimizer):
+    """Divides the gradient by its recent root mean square, and then applies momentum as `SGD` does.
+
+        v = rho * v + (1 - rho) * g**2
+        w -= learning_rate * g / sqrt(v + epsilon)
+
+    With `centered`, `max(v - a**2, 0)` stands in for `v`, where `a` is the same average of `g`.
+
+    Args:
+        epsilon_mode: `"inside"` the root, as above, or `"outside"` it, as in PyTorch.
+        momentum_mode: As for `SGD`.
+
+    The other arguments are Keras's and those of `keras_optx.Optimizer`.
+
+    Reference: Tieleman and Hinton, 2012, lecture 6.5 of "Neural networks for machine learning".
+    """
+
+    slots = (Column("velocity"), Column("momentum"), Column("average_gradient"))
+    rho = Number("[0, 1]")
+    momentum = Number("[0, 1]", off=0.0)
+    epsilon = Epsilon()
+    centered = Flag()
+    epsilon_mode = Choice(*EPSILON_MODES)
+    momentum_mode = Choice(*MOMENTUM_MODES)
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: Any = 0.9,
+        momentum: Any = 0.0,
+        epsilon: Any = 1e-7,
+        centered: bool = False,
+        *args: Any,
+        epsilon_mode: str = "inside",
+        momentum_mode: str = "step",
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(rho=rho, momentum=momentum, epsilon=epsilon, centered=centered)
+        super().__init__(learning_rate, *args, epsilon_mode=epsilon_mode, momentum_mode=momentum_mode, **kwargs)
+
+    @staticmethod
+    def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        variance = state.velocity = moving_average(state.velocity, g * g, h.rho)
+        if h.centered:
+            mean = state.average_gradient = moving_average(state.average_gradient, g, h.rho)
+            variance = maximum(variance - mean * mean, 0.0)  # Rounding can take it below zero.
+        return with_momentum(g / root(variance, h), state, h)

@@ -1,0 +1,224 @@
+"""A program: what one pass over memory computes, as plain data that any lowering can run."""
+
+import dataclasses
+import enum
+import functools
+import json
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+# Elementwise operations and their arities. Comparisons give 0 or 1, so every value has one type.
+OPERATIONS = {
+    "add": 2,
+    "subtract": 2,
+    "multiply": 2,
+    "divide": 2,
+    "negative": 1,
+    "abs": 1,
+    "sqrt": 1,
+    "expm1": 1,
+    "log1p": 1,
+    "minimum": 2,
+    "maximum": 2,
+    "less": 2,
+    "less_equal": 2,
+    "equal": 2,
+    "isfinite": 1,
+    "where": 3,
+    "limit": 2,
+    "row_mean": 1,
+}
+DTYPES = ("float32", "float64")
+
+MAX_TEXT_BYTES = 1 << 20
+MAX_NODES = 4096
+MAX_COLUMNS = 64
+MAX_SCALARS = 256
+MAX_NORMS = 64
+
+
+class Level(enum.IntEnum):
+    """How often a value changes within one tensor."""
+
+    UNIFORM = 0
+    ROW = 1
+    ELEMENT = 2
+
+
+class Node(NamedTuple):
+    """An operation on earlier nodes, or a leaf: `gradient`, `column`, `scalar` or `constant`."""
+
+    op: str
+    inputs: tuple[int, ...] = ()
+    argument: Any = None  # A column's or a scalar's index; a constant's value.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Reads a gradient, columns of state and scalars; writes columns and measures norms.
+
+    Column 0 is the variable, and gives the shape. A program with no writes is a reduction.
+    """
+
+    dtype: str
+    per_row: tuple[bool, ...]  # For each column: does it hold one number a row?
+    scalar_count: int
+    nodes: tuple[Node, ...]
+    writes: tuple[tuple[int, int], ...]  # (column, node)
+    norms: tuple[tuple[int, float], ...]  # (node, order)
+
+    def __post_init__(self) -> None:
+        _check_signature(self)
+        for index, node in enumerate(self.nodes):
+            _check_node(self, index, node)
+        _check_results(self)
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The form in which a graph carries the program."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return json.dumps(fields, separators=(",", ":"))
+
+    @classmethod
+    def from_text(cls, text: str | bytes) -> "Program":
+        """Reads a program from any source, trusted or not; raises `ValueError` if it is malformed."""
+        _require(len(text) <= MAX_TEXT_BYTES, f"it is longer than {MAX_TEXT_BYTES} bytes")
+        try:
+            fields = json.loads(text)
+            return cls(
+                dtype=fields["dtype"],
+                per_row=tuple(fields["per_row"]),
+                scalar_count=fields["scalar_count"],
+                nodes=tuple(Node(op, tuple(inputs), argument) for op, inputs, argument in fields["nodes"]),
+                writes=tuple((column, node) for column, node in fields["writes"]),
+                norms=tuple((node, order) for node, order in fields["norms"]),
+            )
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            if isinstance(error, MalformedProgramError):
+                raise
+            raise MalformedProgramError(f"Malformed program: {error!r}") from error
+
+    @functools.cached_property
+    def levels(self) -> tuple[Level, ...]:
+        levels: list[Level] = []
+        for node in self.nodes:
+            if node.op == "gradient":
+                level = Level.ELEMENT
+            elif node.op == "column":
+                level = Level.ROW if self.per_row[node.argument] else Level.ELEMENT
+            elif node.op == "row_mean":
+                level = Level.ROW
+            else:
+                level = max((levels[i] for i in node.inputs), default=Level.UNIFORM)
+            levels.append(level)
+        return tuple(levels)
+
+    @functools.cached_property
+    def results(self) -> tuple[int, ...]:
+        """The nodes that are written or measured."""
+        return (*(node for _, node in self.writes), *(node for node, _ in self.norms))
+
+    @functools.cached_property
+    def hoisted(self) -> tuple[int, ...]:
+        """The uniform nodes that the loop needs. They are computed once, at the scalars' precision."""
+        used = set(self.results)
+        for node, level in zip(self.nodes, self.levels, strict=True):
+            if level > Level.UNIFORM:
+                used.update(node.inputs)
+        return tuple(i for i in sorted(used) if self.levels[i] == Level.UNIFORM)
+
+    @property
+    def reads_gradient(self) -> bool:
+        return any(node.op == "gradient" for node in self.nodes)
+
+    @functools.cached_property
+    def works_by_rows(self) -> bool:
+        return any(self.per_row) or Level.ROW in self.levels
+
+    @functools.cached_property
+    def idle_without_gradient(self) -> bool:
+        """Whether a row whose gradient is zero stays as it is and adds nothing to any norm."""
+        zero = -1
+        same_as: list[int] = []
+        for index, (op, inputs, argument) in enumerate(self.nodes):
+            known = [same_as[i] for i in inputs]
+            if op == "gradient" or (op == "constant" and argument == 0):
+                same_as.append(zero)
+            else:
+                same_as.append(_simplify_with_zeros(op, known, zero, otherwise=index))
+        unchanged = all(
+            same_as[node] != zero and self.nodes[same_as[node]] == Node("column", (), column)
+            for column, node in self.writes
+        )
+        return unchanged and all(same_as[node] == zero for node, _ in self.norms)
+
+    def ancestors(self, roots: Iterable[int], level: Level) -> list[int]:
+        """The nodes of one level that `roots` need, `roots` included, in order of evaluation."""
+        needed = set(roots)
+        for index in reversed(range(len(self.nodes))):
+            if index in needed and self.levels[index] == level:
+                needed.update(self.nodes[index].inputs)
+        return [i for i in sorted(needed) if self.levels[i] == level]
+
+
+def _simplify_with_zeros(op: str, inputs: list[int], zero: int, otherwise: int) -> int:
+    if op == "multiply" and zero in inputs:
+        return zero
+    if op in ("divide", "negative", "abs", "sqrt", "limit", "row_mean") and inputs[0] == zero:
+        return zero
+    if op in ("add", "subtract") and inputs[1] == zero:
+        return inputs[0]
+    if op == "add" and inputs[0] == zero:
+        return inputs[1]
+    if op == "where" and (inputs[1] == inputs[2] or inputs[0] == zero):
+        return inputs[2]
+    return otherwise
+
+
+class MalformedProgramError(ValueError):
+    pass
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise MalformedProgramError(f"Malformed program: {problem}.")
+
+
+def _is_index(value: object, count: int) -> bool:
+    return type(value) is int and 0 <= value < count
+
+
+def _check_signature(program: Program) -> None:
+    _require(program.dtype in DTYPES, f"its dtype is not one of {DTYPES}")
+    _require(1 <= len(program.per_row) <= MAX_COLUMNS, f"it must have from 1 to {MAX_COLUMNS} columns")
+    _require(all(type(flag) is bool for flag in program.per_row), "`per_row` must hold booleans")
+    _require(not program.per_row[0], "its first column must hold every element")
+    _require(_is_index(program.scalar_count, MAX_SCALARS + 1), f"it must have 0 to {MAX_SCALARS} scalars")
+    _require(len(program.nodes) <= MAX_NODES, f"it has more than {MAX_NODES} operations")
+    _require(len(program.norms) <= MAX_NORMS, f"it has more than {MAX_NORMS} norms")
+
+
+def _check_node(program: Program, index: int, node: Node) -> None:
+    if node.op == "constant":
+        valid = type(node.argument) is float and math.isfinite(node.argument)
+    elif node.op == "column":
+        valid = _is_index(node.argument, len(program.per_row))
+    elif node.op == "scalar":
+        valid = _is_index(node.argument, program.scalar_count)
+    else:
+        _require(node.op == "gradient" or node.op in OPERATIONS, f"node {index} has an unknown operation")
+        valid = node.argument is None
+    _require(valid, f"node {index} has a bad argument")
+    _require(len(node.inputs) == OPERATIONS.get(node.op, 0), f"node {index} has the wrong number of inputs")
+    _require(all(_is_index(i, index) for i in node.inputs), f"node {index} reads a node that is not before it")
+
+
+def _check_results(program: Program) -> None:
+    _require(all(_is_index(node, len(program.nodes)) for node in program.results), "a result is not a node")
+    for column, node in program.writes:
+        _require(_is_index(column, len(program.per_row)), "it writes a column that it does not have")
+        fits = not program.per_row[column] or program.levels[node] < Level.ELEMENT
+        _require(fits, f"it writes elements to column {column}, which holds one number a row")
+    _require(len(dict(program.writes)) == len(program.writes), "it writes a column twice")
+    _require(all(type(order) is float and order >= 1 for _, order in program.norms), "a norm's order is below 1")

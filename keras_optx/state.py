@@ -1,0 +1,305 @@
+"""Saved state: its format, and loading it only once all of it is known to fit."""
+
+import json
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_optx import hyperparameters
+from keras_optx.backends import backend
+from keras_optx.engine import Engine
+from keras_optx.expression import Column
+from keras_optx.settings import FALL_BACK, Key
+from keras_optx.step.formulas import ACCUMULATOR, PENDING, TOUCHED
+from keras_optx.store import TALLIES, Entry
+
+FORMAT_VERSION = 1
+State = Mapping[str, Any]
+
+# These belong to the code around the optimizer, which sets them again.
+_NOT_RESTORED = ("loss_scale_factor", "track_grad_norm", "manual_accumulation")
+
+
+class StateIO:
+    """Takes and restores the state of one optimizer."""
+
+    def __init__(self, optimizer: Any, engine: Engine) -> None:
+        self._optimizer = optimizer
+        self._engine = engine
+        self.initial_rate = _describe_rate(engine.settings.get(0, "learning_rate"))
+        # Told how many groups a state has before it is checked, so that they can add those that are missing.
+        self.before_load: list[Callable[[int], None]] = []
+        self._waiting: tuple[State, State | None] | None = None  # For `build`: the state, and how to undo it.
+
+    def take(self, read: Callable[[Any], Any] = backend.to_numpy) -> dict[str, Any]:
+        """The state, with what `read` makes of each slot."""
+        engine, store = self._engine, self._engine.store
+        engine.check_attached()
+        entries = store.listed()
+        counts = {name: store.counters[name].get([e.index for e in entries]) for name in store.counters_in_use}
+        variables = [
+            {
+                "path": entry.name,
+                "shape": list(entry.shape),
+                "dtype": entry.dtype,
+                "counts": {name: values[i] for name, values in counts.items()},
+                "slots": {column.name: read(entry.slots[column]) for column in entry.columns},
+            }
+            for i, entry in enumerate(entries)
+        ]
+        rate = engine.rate_variable
+        return {
+            "format_version": FORMAT_VERSION,
+            "class_name": type(self._optimizer).__name__,
+            "iterations": int(backend.to_numpy(engine.iterations)),
+            "learning_rate": None if rate is None else float(backend.to_numpy(rate)),
+            "initial_learning_rate": self.initial_rate,
+            "groups": engine.roster.groups.names(),
+            "hyperparameters": [{k: _plain(v) for k, v in row.items()} for row in engine.settings.rows],
+            "changed": sorted([row, name] for row, name in engine.settings.changed),
+            "stats": {
+                **dict(zip(TALLIES, backend.to_numpy(store.tallies).tolist(), strict=True)),
+                "grad_norm": float(backend.to_numpy(store.grad_norm)),
+                "last_rate": float(backend.to_numpy(store.last_rate)),
+            },
+            "variables": self._waiting[0]["variables"] if self._waiting else variables,
+            "extras": {str(i): read(variable) for i, variable in enumerate(self.extras())},
+        }
+
+    def extras(self) -> list[Any]:
+        """Variables that a subclass added in Keras's way."""
+        own = (self._engine.iterations, self._engine.rate_variable)
+        return [variable for variable in self._optimizer._variables if not any(variable is v for v in own)]
+
+    def restore(self, state: State, strict: bool = True) -> None:
+        """Loads `state`, or raises and changes nothing.
+
+        An optimizer that is not built keeps the slots until it is. If they do not fit then, that is an error
+        only if `strict`.
+        """
+        self._engine.check_attached()
+        try:
+            self._check_header(state)
+            for hook in self.before_load:
+                hook(len(state["groups"]))
+            entries = self._engine.store.listed() if self._optimizer.built else None
+            changes = self._check(state, entries)
+        except (KeyError, TypeError, IndexError, AttributeError) as error:
+            raise ValueError(f"This is not a keras-optx optimizer's state, or it is damaged: {error!r}") from error
+        undo = None if strict or entries is not None else self.take()
+        self._write(state, changes, entries or ())
+        self._waiting = (_copied(state), undo) if entries is None and state["variables"] else None
+
+    def finish_restoring(self) -> bool:
+        """Called after the first `build`. Returns whether slots that were waiting have been loaded."""
+        waiting, self._waiting = self._waiting, None
+        if waiting is None:
+            return False
+        state, undo = waiting
+        entries = self._engine.store.listed()
+        try:
+            self._check_variables(state, entries, {})
+        except ValueError as error:
+            if undo is None:
+                raise
+            warnings.warn(f"The optimizer starts afresh. {error}", stacklevel=2)
+            self.restore(undo)
+            return False
+        self._write_variables(state, entries)
+        return True
+
+    def _check_header(self, state: State) -> None:
+        if state["format_version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"The saved optimizer state has format version {state['format_version']}, and this keras-optx "
+                f"reads version {FORMAT_VERSION}. Upgrade keras-optx."
+            )
+        if state["class_name"] != (name := type(self._optimizer).__name__):
+            raise ValueError(f"The saved state is that of a {state['class_name']}, and this optimizer is a {name}.")
+
+    def _check(self, state: State, entries: Sequence[Entry] | None) -> dict[Key, Any]:
+        """Returns the changes of settings that the state calls for."""
+        names = self._engine.roster.groups.names()
+        if entries is not None and state["variables"] and len(state["variables"]) != len(entries):
+            self._check_variables(state, entries, {})  # This says more than a difference of groups would.
+        if len(state["groups"]) != len(names):
+            raise ValueError(f"The saved state has the groups {state['groups']}, and this optimizer has {names}.")
+        for name in ("iterations", *TALLIES):
+            _check_count(state[name] if name == "iterations" else state["stats"][name], name)
+        numbers = (state["stats"]["grad_norm"], state["stats"]["last_rate"], state["learning_rate"] or 0.0)
+        if any(hyperparameters.as_float(number) is None for number in numbers):
+            raise ValueError(f"The saved learning rate and statistics must be numbers. Received: {numbers}")
+        changes = self._changes(state)
+        if entries is not None and state["variables"]:
+            self._check_variables(state, entries, changes)
+            for i, variable in enumerate(self.extras()):
+                _check_array(state["extras"][str(i)], tuple(variable.shape), f"'{variable.name}'")
+        return changes
+
+    def _changes(self, state: State) -> dict[Key, Any]:
+        """What constructors were given is configuration and stays. What was assigned since, in either run, is state."""
+        settings, changes = self._engine.settings, {}
+        for row, name in {(0, "learning_rate"), *settings.changed, *map(tuple, state["changed"])}:
+            saved = state["hyperparameters"][row].get(name, FALL_BACK)
+            own = settings.rows[row].get(name, FALL_BACK)
+            is_dynamic = saved == _DYNAMIC or hyperparameters.is_dynamic(own)
+            if not is_dynamic and name not in _NOT_RESTORED:
+                changes[row, name] = saved if saved is FALL_BACK else hyperparameters.deserialize(saved)
+        if state["hyperparameters"][0]["manual_accumulation"]:
+            changes[0, "manual_accumulation"] = True
+        return changes
+
+    def _check_variables(self, state: State, entries: Sequence[Entry], changes: Mapping[Key, Any]) -> None:
+        saved, roster = state["variables"], self._engine.roster
+        for position, (theirs, entry) in enumerate(zip(saved, entries, strict=False)):
+            if (tuple(theirs["shape"]), theirs["dtype"]) != (entry.shape, entry.dtype):
+                raise ValueError(
+                    f"Variable {position} of the saved state is '{theirs['path']}', {theirs['dtype']} of shape "
+                    f"{tuple(theirs['shape'])}, but the optimizer's is '{entry.name}', {entry.dtype} of shape "
+                    f"{entry.shape}.{_difference(saved, entries)}"
+                )
+        if len(saved) != len(entries):
+            raise ValueError(f"The saved state does not fit.{_difference(saved, entries)}")
+        try:
+            with self._engine.settings.supposing(changes):
+                roster.forget_recipes()
+                slots, counters = roster.needs(entries)
+        finally:
+            roster.forget_recipes()
+        for theirs, entry, columns in zip(saved, entries, slots, strict=True):
+            _check_variable(theirs, entry, columns, counters)
+
+    def _write(self, state: State, changes: Mapping[Key, Any], entries: Sequence[Entry]) -> None:
+        engine, store = self._engine, self._engine.store
+        engine.settings.change(changes)
+        engine.settings.changed = {key for key in map(tuple, state["changed"]) if key in changes}
+        self.initial_rate = state["initial_learning_rate"]
+        _assign(engine.iterations, state["iterations"])
+        if engine.rate_variable is not None and state["learning_rate"] is not None:
+            _assign(engine.rate_variable, state["learning_rate"])
+        _assign(store.tallies, [state["stats"][name] for name in TALLIES])
+        _assign(store.grad_norm, state["stats"]["grad_norm"])
+        _assign(store.last_rate, state["stats"]["last_rate"])
+        self._write_variables(state, entries)
+
+    def _write_variables(self, state: State, entries: Sequence[Entry]) -> None:
+        store, settings = self._engine.store, self._engine.settings
+        saved = state["variables"] or [{"counts": {}, "slots": {}}] * len(entries)  # It had not been built.
+        for name in store.counters_in_use if entries else ():
+            store.counters[name].set([e.index for e in entries], [v["counts"].get(name, 0) for v in saved])
+        for theirs, entry in zip(saved, entries, strict=False):
+            for column in entry.columns:
+                if column.name not in theirs["slots"]:
+                    _assign(entry.slots[column], np.full(entry.shape_of(column), settings.start_of(entry.row, column)))
+                elif theirs["slots"][column.name] is not None:  # A TensorFlow checkpoint restores slots itself.
+                    _assign(entry.slots[column], theirs["slots"][column.name])
+        for i, variable in enumerate(self.extras()):
+            if state["extras"].get(str(i)) is not None:
+                _assign(variable, state["extras"][str(i)])
+
+    # Keras's weight files hold arrays under names.
+
+    def save_to(self, arrays: Any) -> None:
+        def put(value: Any) -> str:
+            name = f"slot_{len(names)}"
+            names.append(name)
+            arrays[name] = backend.to_numpy(value) if backend.is_variable(value) else value
+            return name
+
+        names: list[str] = []
+        state = _map_arrays(self.take(read=lambda variable: variable), put)
+        arrays["format_version"] = np.array(FORMAT_VERSION)
+        arrays["header"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+
+    def read_from(self, arrays: Any) -> State:
+        if (version := int(arrays["format_version"])) != FORMAT_VERSION:
+            return {"format_version": version}
+        try:
+            return _map_arrays(json.loads(np.asarray(arrays["header"]).tobytes()), lambda name: arrays[name])
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise ValueError(f"The saved optimizer state is damaged: {error!r}") from error
+
+    def continues(self, state: State) -> bool:
+        """Whether `state` looks like that of an earlier run of this very optimizer."""
+        return (
+            state.get("class_name") == type(self._optimizer).__name__
+            and len(state["groups"]) == len(self._engine.roster.groups)
+            and self.initial_rate in (state["initial_learning_rate"], state["learning_rate"], _saved_rate(state))
+        )
+
+
+_DYNAMIC = "dynamic"
+
+
+def _plain(value: Any) -> Any:
+    return _DYNAMIC if hyperparameters.is_dynamic(value) else hyperparameters.serialize(value)
+
+
+def _saved_rate(state: State) -> Any:
+    return state["hyperparameters"][0]["learning_rate"]
+
+
+def _describe_rate(rate: Any) -> Any:
+    if not isinstance(rate, hyperparameters.Schedule):
+        return _plain(rate)
+    try:
+        return json.dumps([type(rate).__name__, rate.get_config()], sort_keys=True)
+    except (NotImplementedError, TypeError):
+        return type(rate).__name__
+
+
+def _map_arrays(state: State, function: Callable[[Any], Any]) -> dict[str, Any]:
+    def mapped(arrays: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: None if value is None else function(value) for name, value in arrays.items()}
+
+    variables = [{**variable, "slots": mapped(variable["slots"])} for variable in state["variables"]]
+    return {**state, "variables": variables, "extras": mapped(state["extras"])}
+
+
+def _copied(state: State) -> State:
+    return _map_arrays(state, np.array)
+
+
+def _assign(variable: Any, value: Any) -> None:
+    with backend.eagerly():
+        variable.assign(backend.constant(value, variable.dtype))
+
+
+def _difference(saved: Sequence[State], entries: Sequence[Entry]) -> str:
+    if len(saved) == len(entries):
+        return ""
+    theirs, ours = [variable["path"] for variable in saved], [entry.name for entry in entries]
+    longer, shorter = (theirs, set(ours)) if len(theirs) > len(ours) else (ours, set(theirs))
+    odd = ", ".join(f"'{path}'" for path in [path for path in longer if path not in shorter][:3])
+    return (
+        f" It has {len(theirs)} variables and the optimizer has {len(ours)}; only "
+        f"{'the saved state' if longer is theirs else 'the optimizer'} has {odd or 'the last'}. Freeze or unfreeze "
+        "the same layers as when it was saved, or leave the optimizer out (`compile=False`, `skip_mismatch=True`)."
+    )
+
+
+def _check_count(value: Any, name: str) -> None:
+    if not isinstance(value, int | np.integer) or not 0 <= value < 2**63:
+        raise ValueError(f"The saved `{name}` must be a count. Received: {value!r}")
+
+
+def _check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
+    if value is not None and (np.shape(value) != shape or np.asarray(value).dtype.kind not in "fiub"):
+        raise ValueError(f"The saved {name} must hold numbers, in shape {shape}. Its shape is {np.shape(value)}.")
+
+
+def _check_variable(saved: State, entry: Entry, columns: Sequence[Column], counters: Sequence[str]) -> None:
+    # State from before the first `accumulate` has no accumulators, which is to say empty ones.
+    optional = {ACCUMULATOR.name, TOUCHED.name} if PENDING in counters else set()
+    names = {column.name for column in columns}
+    if not names - optional <= saved["slots"].keys() <= names:
+        raise ValueError(
+            f"The saved state has the slots {sorted(saved['slots'])} for variable '{entry.name}', "
+            f"and this optimizer has {sorted(names)}."
+        )
+    for column in columns:
+        _check_array(saved["slots"].get(column.name), entry.shape_of(column), f"`{column.name}` of '{entry.name}'")
+    for name in counters:
+        _check_count(saved["counts"].get(name, 0 if name == PENDING else None), f"{name}` of `{entry.name}")

@@ -1,0 +1,110 @@
+"""A whole step for one list of variables, planned once and run many times."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from keras_optx.backends import Tensor, backend
+from keras_optx.lowering import Lowering, Target
+from keras_optx.step.formulas import Formula, Formulas, Recipe
+from keras_optx.step.phase import Batch, Phase
+from keras_optx.step.scalars import Sources
+from keras_optx.store import Entry
+
+
+class Action(enum.Enum):
+    APPLY = enum.auto()
+    ACCUMULATE = enum.auto()
+    STEP = enum.auto()
+    ZERO_GRAD = enum.auto()
+
+
+class Member(NamedTuple):
+    entry: Entry
+    recipe: Recipe
+
+
+class Plan:
+    """`members` take part in the step. `absent` have no gradient, and matter only to accumulation."""
+
+    def __init__(
+        self,
+        action: Action,
+        members: Sequence[Member],
+        absent: Sequence[Member],
+        formulas: Formulas,
+        sources: Sources,
+        lowering: Lowering,
+    ) -> None:
+        def phase(members: Sequence[Member], formula_of: Callable[[Recipe], Formula]) -> Phase | None:
+            return Phase(_batches(members, formula_of), lowering, sources) if members else None
+
+        self._sources = sources
+        self._lowering = lowering
+        self._targets = [Target(entry.name, entry.shape) for entry, _ in members]
+        self._ticks = action in (Action.APPLY, Action.STEP)
+        self._is_periodic = action is Action.APPLY and sources.micro_batches > 1
+        self._accumulate = self._update = self._clear = None
+        if self._is_periodic:
+            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=False))
+            self._update = phase(members, lambda recipe: formulas.update(recipe, "averaged"))
+            self._clear = phase(absent, lambda recipe: formulas.clear(recipe, manual=False))
+        elif action is Action.ACCUMULATE:
+            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=True))
+        elif action is Action.ZERO_GRAD:
+            self._clear = phase(members, lambda recipe: formulas.clear(recipe, manual=True))
+        else:
+            source = "given" if action is Action.APPLY else "summed"
+            self._update = phase(members, lambda recipe: formulas.update(recipe, source))
+
+        entries = [entry for entry, _ in (*members, *absent)]
+        self._variables = [
+            *(variable for entry in entries for variable in (entry.variable, *entry.slots.values())),
+            *sources.store.shared_variables(),
+            *(variable for variable in (sources.iterations, sources.rate_variable) if variable is not None),
+        ]
+        self.members = members
+        self.moved = [entry for entry, recipe in members if self._update and not recipe.overwritten]
+        self.may_hold_back = self._is_periodic or bool(self._update and self._update.may_hold_back)
+        self.lowering_name = lowering.name
+        self.run = lowering.compile(self._step, self._variables)
+
+    def _step(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
+        iterations = self._sources.iterations
+        with self._lowering.checked(gradients, self._targets[: len(gradients)]) as gradients:
+            if self._accumulate:
+                self._accumulate.run(gradients, scheduled)
+            if self._is_periodic:
+                is_due = (backend.read(iterations) + 1) % self._sources.micro_batches == 0
+                backend.when(is_due, lambda: self._finish([], scheduled), self._variables)
+            else:
+                self._finish(gradients, scheduled)
+            if self._ticks:
+                backend.write(iterations, backend.read(iterations) + 1)
+
+    def _finish(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
+        store = self._sources.store
+        if self._clear:
+            self._clear.run([], scheduled)
+        if not self._update:
+            return
+        reports, scalars = self._update.run(gradients, scheduled)
+        rate = scalars.optimizer_rate()
+        if reports:
+            tallies = backend.read(store.tallies)
+            flags = backend.stack([backend.max(reports["clipped"]), backend.max(reports["skipped"])])
+            clipped, skipped = backend.unstack(backend.cast(flags, backend.dtype_of(tallies)))
+            increments = backend.stack([clipped, skipped, skipped + (skipped - 1) * tallies[2]])
+            backend.write(store.tallies, tallies + increments)
+            backend.write(store.grad_norm, reports["grad_norm"])
+            rate = backend.apply("where", skipped, backend.read(store.last_rate), rate)
+        backend.write(store.last_rate, rate)
+
+
+def _batches(members: Sequence[Member], formula_of: Callable[[Recipe], Formula]) -> list[Batch]:
+    positions: dict[Recipe, list[int]] = {}
+    for position, (_, recipe) in enumerate(members):
+        positions.setdefault(recipe, []).append(position)
+    return [
+        Batch(recipe, formula_of(recipe), [members[i].entry for i in own], own) for recipe, own in positions.items()
+    ]

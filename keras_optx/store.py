@@ -1,0 +1,142 @@
+"""The optimizer's state: slots and counters for each variable, and a few numbers of its own."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_optx import keras_internals
+from keras_optx.backends import Variable, backend
+from keras_optx.counters import Counter
+from keras_optx.expression import WEIGHT, Column
+from keras_optx.program import DTYPES
+from keras_optx.selection import path_of
+
+TALLIES = ("clipped_steps", "skipped_steps", "skipped_in_a_row")
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A variable that the optimizer trains."""
+
+    variable: Variable
+    index: int  # In order of arrival. It never changes.
+    row: int  # Of the settings: 0, or its group's.
+    decays: bool
+    slots: dict[Column, keras.Variable] = dataclasses.field(default_factory=dict)
+    columns: Sequence[Column] = ()  # The slots that its settings need today.
+
+    def __post_init__(self) -> None:
+        self.name = path_of(self.variable)
+        self.shape = tuple(self.variable.shape)
+        self.dtype = backend.dtype_of(self.variable)
+        self.was_trainable = self.variable.trainable
+        if self.dtype not in DTYPES:
+            raise ValueError(
+                f"Variable '{self.name}' is {self.dtype}, and keras-optx trains float32 and float64 variables. "
+                'For half precision use the "mixed_float16" or "mixed_bfloat16" policy.'
+            )
+
+    @property
+    def frozen(self) -> bool:
+        return self.was_trainable and not self.variable.trainable
+
+    def column(self, column: Column) -> Variable:
+        return self.variable if column == WEIGHT else self.slots[column]
+
+    def shape_of(self, column: Column) -> tuple[int, ...]:
+        return self.shape[:1] if column.per_row else self.shape
+
+
+class Store:
+    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        self._scope_name = optimizer.name
+        self.entries: dict[Hashable, Entry] = {}  # In the order in which they are listed and saved.
+        self.counters: dict[str, Counter] = {}
+        self.counters_in_use: Sequence[str] = ()
+        self.tallies = self._new_variable("tallies", (len(TALLIES),), "int")
+        self.grad_norm = self._new_variable("grad_norm", (), backend.scalar_dtype)
+        self.last_rate = self._new_variable("last_rate", (), backend.scalar_dtype)
+        self.table_names: list[str] = []
+        self._tables: list[keras.Variable] = []
+
+    @property
+    def table(self) -> keras.Variable:
+        """The hyperparameters, as `[name, row]`."""
+        return self._tables[-1]
+
+    def write_table(self, table: Mapping[str, Sequence[float]]) -> None:
+        self.table_names = list(table)
+        values = np.asarray(list(table.values()))
+        if not self._tables or tuple(self.table.shape) != values.shape:
+            self._tables.append(self._new_variable("hyperparameters", values.shape, backend.scalar_dtype))
+        with backend.eagerly():
+            # A step that was traced before a group was added still reads the narrower table.
+            for variable in self._tables:
+                backend.write(variable, backend.constant(values[:, : variable.shape[1]], variable.dtype))
+
+    def find(self, variable: Variable) -> Entry | None:
+        return self.entries.get(backend.identity(variable))
+
+    def listed(self) -> list[Entry]:
+        """The entries that are saved: those whose variables have not been frozen since."""
+        return [entry for entry in self.entries.values() if not entry.frozen]
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        self.entries.update({backend.identity(entry.variable): entry for entry in entries})
+
+    def adopt_order(self, entries: Sequence[Entry]) -> None:
+        """A list of all that is being trained sets the order, since loading will build on such a list."""
+        for entry in entries:
+            entry.was_trainable = entry.variable.trainable
+        if set(entries) >= set(self.listed()):
+            self.entries = {backend.identity(entry.variable): entry for entry in entries} | self.entries
+
+    def add_slot(self, entry: Entry, column: Column, initial: float) -> None:
+        name = f"{entry.name.replace('/', '_').replace(':', '_')}_{column.name}"
+        entry.slots[column] = self._new_variable(
+            name,
+            entry.shape_of(column),
+            entry.dtype,
+            initializer=keras.initializers.Constant(initial) if initial else "zeros",
+            beside=entry.variable,
+            layout=None if column.per_row else keras_internals.layout_of(entry.variable),
+        )
+
+    def use_counters(self, names: Sequence[str]) -> None:
+        self.counters_in_use = names
+        for name in names:
+            if name not in self.counters:
+                self.counters[name] = Counter(name, lambda name, size: self._new_variable(name, (size,), "int"))
+        for counter in self.counters.values():
+            counter.grow_to(len(self.entries))
+
+    def variables(self) -> list[keras.Variable]:
+        listed = self.listed()
+        indices = [entry.index for entry in listed]
+        return [
+            *(entry.slots[column] for entry in listed for column in entry.columns),
+            *(self.counters[name].as_variable(indices) for name in self.counters_in_use if listed),
+            self.tallies,
+            self.grad_norm,
+            self.last_rate,
+            self.table,
+        ]
+
+    def shared_variables(self) -> list[keras.Variable]:
+        """All that a step may touch, apart from the variables and their slots."""
+        pages = [page for counter in self.counters.values() for page in counter.pages]
+        return [*pages, self.tallies, self.grad_norm, self.last_rate, self.table]
+
+    def all_variables(self) -> list[keras.Variable]:
+        slots = [slot for entry in self.entries.values() for slot in entry.slots.values()]
+        return [*slots, *self.shared_variables(), *self._tables[:-1]]
+
+    def _new_variable(
+        self, name: str, shape: Sequence[int], dtype: str, beside: Variable = None, **arguments: Any
+    ) -> keras.Variable:
+        arguments.setdefault("initializer", "zeros")
+        with backend.beside(beside), keras.name_scope(self._scope_name):
+            return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)

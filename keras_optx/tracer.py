@@ -1,0 +1,88 @@
+"""Turns recorded values into programs."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from keras_optx.expression import WEIGHT, Column, Operand, Value, as_value
+from keras_optx.program import Node, Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A program, with names for what it takes and gives."""
+
+    program: Program
+    columns: tuple[Column, ...]
+    scalars: tuple[str, ...]
+    norms: Mapping[str, int]  # Label -> index in `program.norms`. Equal norms share an index.
+    outputs: Mapping[str, int]  # Name -> node, for uniform values that are wanted outside the pass.
+
+
+def trace(
+    dtype: str,
+    writes: Mapping[Column, Operand] | None = None,
+    norms: Sequence[Value] = (),
+    outputs: Mapping[str, Operand] | None = None,
+    also_takes: Sequence[Column] = (),
+) -> Traced:
+    """Numbers the nodes that the results need, each once.
+
+    `norms` are measured by this program. Any other norm is read as the scalar that its label names.
+    """
+    columns = {column: index for index, column in enumerate((WEIGHT, *also_takes))}
+    scalars: dict[str, int] = {}
+    nodes: dict[Node, int] = {}
+    visited: dict[int, tuple[Value, int]] = {}  # Holds each value, so that its id stays its own.
+
+    def visit(value: Value) -> int:
+        if id(value) not in visited:
+            if value.op in ("scalar", "norm"):
+                name = value.argument if value.op == "scalar" else value.argument.label
+                node = Node("scalar", (), scalars.setdefault(name, len(scalars)))
+            elif value.op == "column":
+                node = Node("column", (), columns.setdefault(value.argument, len(columns)))
+            else:
+                node = Node(value.op, tuple(map(visit, value.inputs)), value.argument)
+            visited[id(value)] = value, nodes.setdefault(node, len(nodes))
+        return visited[id(value)][1]
+
+    written = [
+        (columns.setdefault(target, len(columns)), visit(as_value(value))) for target, value in (writes or {}).items()
+    ]
+    measured: dict[tuple[int, float], int] = {}
+    labels = {
+        norm.argument.label: measured.setdefault((visit(norm.inputs[0]), norm.argument.order), len(measured))
+        for norm in norms
+    }
+    named = {name: visit(as_value(value)) for name, value in (outputs or {}).items()}
+    per_row = tuple(column.per_row for column in columns)
+    program = Program(dtype, per_row, len(scalars), tuple(nodes), tuple(written), tuple(measured))
+    return Traced(program, tuple(columns), tuple(scalars), labels, named)
+
+
+def walk(roots: Iterable[Operand]) -> Iterator[Value]:
+    """Each value that `roots` depend on, once, inputs first."""
+    seen: dict[int, Value] = {}
+
+    def visit(value: Value) -> Iterator[Value]:
+        if id(value) not in seen:
+            seen[id(value)] = value
+            for source in value.inputs:
+                yield from visit(source)
+            yield value
+
+    for root in roots:
+        yield from visit(as_value(root))
+
+
+def norms_by_depth(roots: Iterable[Operand]) -> list[tuple[Value, int]]:
+    """Each norm that `roots` depend on, with the number of passes that must come before its own."""
+    passes_needed: dict[int, int] = {}
+    found = []
+    for value in walk(roots):
+        depth = max((passes_needed[id(source)] for source in value.inputs), default=0)
+        if value.op == "norm":
+            found.append((value, depth))
+            depth += 1
+        passes_needed[id(value)] = depth
+    return found

@@ -1,0 +1,57 @@
+// What a generated kernel offers to the code that runs it.
+#ifndef OPTX_KERNEL_ABI_H_
+#define OPTX_KERNEL_ABI_H_
+
+#include <stdint.h>
+
+namespace optx {
+
+// As in keras_optx/program.py.
+constexpr int kMaxColumns = 64;
+constexpr int kMaxScalars = 256;
+constexpr int kMaxNorms = 64;
+
+struct Kernel {
+  int element_bytes;
+  bool reads_gradient;
+  bool works_by_rows;
+  int column_count;
+  uint64_t per_row_columns;  // Bit i stands for column i.
+  uint64_t written_columns;
+  int scalar_count;
+  int uniform_count;
+  int norm_count;
+  const double* norm_orders;
+
+  // Computes what one tensor's elements share, in double, and rounds it to the element type.
+  void (*prepare)(const double* scalars, void* uniforms);
+  // Runs the program on adjacent rows, and merges what it measures into `norms`.
+  void (*run)(const void* gradient, void* const* columns, const void* uniforms, int64_t rows,
+              int64_t width, double* norms);
+  // Adds up the rows of `values` at `positions`, in that order.
+  void (*sum_rows)(const void* values, const int64_t* positions, int64_t count, int64_t width,
+                   void* sum);
+
+  bool per_row(int column) const { return per_row_columns >> column & 1; }
+  bool writes(int column) const { return written_columns >> column & 1; }
+};
+
+// A partial norm is a sum of powers where no float32 input can overflow a double, and the norm
+// itself otherwise. Zero is the partial norm of nothing.
+constexpr bool SumsPowers(double order) { return order <= 6 && order == static_cast<int>(order); }
+
+inline double MergeNorms(double order, double a, double b) {
+  if (SumsPowers(order) || a != a || b != b) return a + b;
+  const double large = a > b ? a : b, small = a > b ? b : a;
+  if (order == __builtin_inf() || small == 0 || large == __builtin_inf()) return large;
+  return large * __builtin_pow(1 + __builtin_pow(small / large, order), 1 / order);
+}
+
+inline double FinishNorm(double order, double partial) {
+  if (order == 2) return __builtin_sqrt(partial);
+  return SumsPowers(order) ? __builtin_pow(partial, 1 / order) : partial;
+}
+
+}  // namespace optx
+
+#endif  // OPTX_KERNEL_ABI_H_
