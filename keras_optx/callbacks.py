@@ -1,0 +1,132 @@
+"""Callbacks for `fit`."""
+
+from typing import Any
+
+import keras
+
+from keras_optx import keras_internals
+from keras_optx.groups import Group
+from keras_optx.hyperparameters import check_integer
+from keras_optx.optimizer import Optimizer
+from keras_optx.store import sizes_in_listing
+
+__all__ = ["LogStats", "Unfreeze"]
+
+Logs = dict[str, Any] | None
+
+
+class _OptimizerCallback(keras.callbacks.Callback):
+    @property
+    def _optimizer(self) -> Optimizer:
+        optimizer = keras_internals.unwrap(getattr(self.model, "optimizer", None))
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"{type(self).__name__} needs a keras-optx optimizer. The model has: {optimizer!r}")
+        return optimizer
+
+
+class LogStats(_OptimizerCallback):
+    """Puts `grad_norm`, `clipped_steps`, `skipped_steps` and the learning rates in the logs of `fit`.
+
+    The rates are `learning_rate`, and `learning_rate_<name>` for each group. List this callback before those
+    that read the logs, such as `CSVLogger` and `TensorBoard`.
+
+    Args:
+        every: How many batches pass between readings, each of which waits for the device. With `None`, they
+            are taken only at the end of an epoch.
+    """
+
+    def __init__(self, every: int | None = 1) -> None:
+        super().__init__()
+        self.every = None if every is None else check_integer(every, "every", 1)
+        self._reading: dict[str, Any] = {}
+        self._read_at = 0
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        optimizer = self._optimizer
+        if not optimizer.track_grad_norm:
+            optimizer._retrace(self.model)
+            optimizer.track_grad_norm = True
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self.every is not None and logs is not None:
+            if not self._reading or not 0 <= batch - self._read_at < self.every:
+                self._reading, self._read_at = self._read(), batch
+            logs.update(self._reading)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._reading = {}
+        if logs is not None:
+            logs.update(self._read())
+
+    def _read(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        stats = optimizer.stats()
+        names = ["learning_rate", *(f"learning_rate_{name}" for name in optimizer.groups.names())]
+        rates = dict(zip(names, optimizer._effective_rates(), strict=True))
+        return {**stats, "grad_norm": float("nan") if stats["grad_norm"] is None else stats["grad_norm"], **rates}
+
+
+class Unfreeze(_OptimizerCallback):
+    """Makes layers trainable in the middle of `fit`. Other variables keep their state; these start at `t = 1`.
+
+    With `BackupAndRestore`, a run that is restarted after the unfreezing resumes where it was.
+
+    Args:
+        layers: A layer, or a list of layers.
+        epoch: How many epochs pass first.
+        name: The name of the group, which defaults to that of the first layer.
+        **hyperparameters: If there are any, the layers become a group with these, as with `add_group`.
+    """
+
+    def __init__(self, layers: Any, epoch: int, name: str | None = None, **hyperparameters: Any) -> None:
+        super().__init__()
+        self.layers = list(layers) if isinstance(layers, list | tuple) else [layers]
+        if not self.layers or not all(isinstance(layer, keras.Layer) for layer in self.layers):
+            raise TypeError(f"Argument `layers` must be a layer or a list of layers. Received: layers={layers!r}")
+        self.epoch = check_integer(epoch, "epoch", 0)
+        self._name = name
+        self._hyperparameters = hyperparameters
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        optimizer = self._optimizer
+        for key, value in self._hyperparameters.items():  # Now, and not hours into the run.
+            optimizer._settings.check(1, key, value, "`Unfreeze`")
+        known = set(map(id, keras_internals.all_layers(model)))
+        if stranger := next((layer for layer in self.layers if id(layer) not in known), None):
+            raise ValueError(f"`Unfreeze` was given layer '{stranger.name}', which is not part of the model.")
+        stages = optimizer._state.stages
+        stages[:] = sorted([*(stage for stage in stages if stage is not self), self], key=lambda stage: stage.epoch)
+        if type(model.optimizer) is keras.optimizers.LossScaleOptimizer:
+            # Keras's wrapper loads by position before the optimizer sees the file, so it has to be ready by then.
+            keras_internals.before_loading(
+                model.optimizer, lambda saved: optimizer._state.catch_up(*sizes_in_listing(saved))
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if epoch >= self.epoch:
+            self.unfreeze()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._optimizer._state.stages.clear()
+
+    def unfreeze(self) -> None:
+        model, optimizer = self.model, self._optimizer
+        needs_group = bool(self._hyperparameters or self._name) and not self._has_group(optimizer)
+        if not needs_group and all(layer.trainable for layer in self._all_layers()):
+            return
+        for layer in self.layers:
+            layer.trainable = True
+        if needs_group:
+            optimizer.add_group(Group(self.layers, name=self._name, **self._hyperparameters), model=model)
+        else:
+            optimizer._follow(model)
+            optimizer._retrace(model)
+
+    def _all_layers(self) -> list[keras.Layer]:
+        return [inner for layer in self.layers for inner in keras_internals.all_layers(layer)]
+
+    def _has_group(self, optimizer: Optimizer) -> bool:
+        """It has after an earlier `fit`, or in a model that was saved after the unfreezing."""
+        own = {id(weight) for layer in self.layers for weight in layer.weights}
+        return any(g._added and set(map(id, g._selection.members())) == own for g in optimizer.groups)

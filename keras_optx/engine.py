@@ -49,6 +49,12 @@ class Engine:
     def all_variables(self) -> list[keras.Variable]:
         return [*self._optimizer._variables, *self.store.all_variables()]
 
+    def variables_of_step(self, entries: Sequence[Entry]) -> list[Variable]:
+        """All that a step on `entries` may touch."""
+        everyone = dict.fromkeys([*entries, *self.store.listed()])
+        own = [*self._optimizer._variables, *self.store.shared_variables()]
+        return [*own, *(variable for entry in everyone for variable in entry.variables())]
+
     def check_attached(self) -> None:
         if keras_internals.is_emptied(self.iterations):
             raise RuntimeError(
@@ -146,7 +152,7 @@ class Engine:
         moves = None if counts_before is None else backend.unstack(self._counts(entries) - counts_before)
         for i, entry in enumerate(entries):
             variable = entry.variable
-            value = backend.gradient(variable.constraint(variable), entry.shape, entry.dtype)
+            value = backend.gradient(variable.constraint(variable), entry.shape, entry.dtype, entry.name)
             if moves is not None:
                 value = backend.apply("where", moves[i], value, backend.read(variable))
             backend.write(variable, value)

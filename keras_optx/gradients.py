@@ -21,7 +21,7 @@ def check(given: Sequence[Any], entries: Sequence[Entry], warn: bool = True) -> 
             kinds.append(ABSENT)
             continue
         try:
-            gradient = backend.gradient(gradient, entry.shape, entry.dtype)
+            gradient = backend.gradient(gradient, entry.shape, entry.dtype, entry.name)
         except (TypeError, ValueError) as error:
             raise ValueError(f"The gradient of variable '{entry.name}' is not a tensor: {error}") from error
         if type(gradient) is Rows:

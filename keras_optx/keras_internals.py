@@ -5,7 +5,7 @@ change. Where that matters, the answer is read off the call stack; callers cope 
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -64,9 +64,23 @@ def tell_wrapper(model: keras.Model, variables: Sequence[Any]) -> None:
         vars(model.optimizer)["_trainable_variables"] = list(variables)
 
 
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers()
+
+
+def before_loading(saveable: Any, prepare: Callable[[Any], None]) -> None:
+    """Has `prepare` look at the saved arrays whenever this one object is about to load them."""
+
+    def load_own_variables(store: Any) -> None:
+        prepare(store)
+        type(saveable).load_own_variables(saveable, store)
+
+    vars(saveable)["load_own_variables"] = load_own_variables
+
+
 def retrace(model: keras.Model) -> None:
     """Makes `fit`, running or not, trace its step anew."""
-    model._compiled_trainable_state = {layer: layer.trainable for layer in model._flatten_layers()}
+    model._compiled_trainable_state = {layer: layer.trainable for layer in all_layers(model)}
     if model.train_function is not None:
         model.make_train_function(force=True)
 

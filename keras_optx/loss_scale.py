@@ -99,8 +99,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         finite = self.check_finite(gradients.check(grads, entries, warn=False)[0])
         scale = backend.read(self.dynamic_scale)
         unscale = 1 / backend.cast(scale, backend.scalar_dtype)
-        touched = [*(entry.variable for entry in engine.store.entries.values()), *engine.all_variables()]
-        backend.when(finite, lambda: engine.run(action, entries, grads, unscale), touched)
+        backend.when(finite, lambda: engine.run(action, entries, grads, unscale), engine.variables_of_step(entries))
 
         where, steps = backend.functions["where"], backend.read(self.step_counter) + 1
         grows = steps >= self.dynamic_growth_steps

@@ -253,6 +253,16 @@ class Optimizer(keras.optimizers.Optimizer):
         held = backend.to_numpy(variable)
         return given if held == np.asarray(given, held.dtype) else float(held)
 
+    def _effective_rates(self) -> list[float]:
+        """The rate that the next step will use for variables in no group, and for each group."""
+
+        def now(value: Any) -> float:
+            return value if isinstance(value, float) else float(hyperparameters.evaluate(value, self._iterations))
+
+        shared, rows = now(self._current_rate()), self._settings.rows
+        rates = [shared, *(now(row.get("learning_rate", shared)) for row in rows[1:])]
+        return [rate * now(self._settings.get(row, "lr_multiplier")) for row, rate in enumerate(rates)]
+
     @property
     def groups(self) -> Groups:
         return self._engine.roster.groups

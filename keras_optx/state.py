@@ -29,8 +29,7 @@ class StateIO:
         self._optimizer = optimizer
         self._engine = engine
         self.initial_rate = _describe_rate(engine.settings.get(0, "learning_rate"))
-        # Told how many groups a state has before it is checked, so that they can add those that are missing.
-        self.before_load: list[Callable[[int], None]] = []
+        self.stages: list[Any] = []  # The `Unfreeze` callbacks of a running `fit`, earliest first.
         self._waiting: tuple[State, State | None] | None = None  # For `build`: the state, and how to undo it.
 
     def take(self, read: Callable[[Any], Any] = backend.to_numpy) -> dict[str, Any]:
@@ -82,8 +81,7 @@ class StateIO:
         self._engine.check_attached()
         try:
             self._check_header(state)
-            for hook in self.before_load:
-                hook(len(state["groups"]))
+            self.catch_up(len(state["variables"]), len(state["groups"]))
             entries = self._engine.store.listed() if self._optimizer.built else None
             changes = self._check(state, entries)
         except (KeyError, TypeError, IndexError, AttributeError) as error:
@@ -91,6 +89,12 @@ class StateIO:
         undo = None if strict or entries is not None else self.take()
         self._write(state, changes, entries or ())
         self._waiting = (_copied(state), undo) if entries is None and state["variables"] else None
+
+    def catch_up(self, variable_count: int, group_count: int) -> None:
+        """Unfreezes what had been unfrozen when a state of this size was saved."""
+        for stage in self.stages if self._optimizer.built else ():
+            if len(self._engine.store.listed()) < variable_count or len(self._engine.roster.groups) < group_count:
+                stage.unfreeze()
 
     def finish_restoring(self) -> bool:
         """Called after the first `build`. Returns whether slots that were waiting have been loaded."""

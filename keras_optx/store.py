@@ -46,6 +46,9 @@ class Entry:
     def column(self, column: Column) -> Variable:
         return self.variable if column == WEIGHT else self.slots[column]
 
+    def variables(self) -> list[Variable]:
+        return [self.variable, *(self.slots[column] for column in self.columns)]
+
     def shape_of(self, column: Column) -> tuple[int, ...]:
         return self.shape[:1] if column.per_row else self.shape
 
@@ -100,7 +103,7 @@ class Store:
             name,
             entry.shape_of(column),
             entry.dtype,
-            initializer=keras.initializers.Constant(initial) if initial else "zeros",
+            initializer=(lambda shape, dtype: backend.full(shape, initial, dtype)) if initial else "zeros",
             beside=entry.variable,
             layout=None if column.per_row else keras_internals.layout_of(entry.variable),
         )
@@ -140,3 +143,10 @@ class Store:
         arguments.setdefault("initializer", "zeros")
         with backend.beside(beside), keras.name_scope(self._scope_name):
             return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
+
+
+def sizes_in_listing(saved: Any) -> tuple[int, int]:
+    """How many variables and groups there were, from `Store.variables()` as Keras saves it, by position."""
+    count = len(saved.keys())
+    counter, table = (np.shape(saved[str(count - back)]) if count >= back else () for back in (5, 1))
+    return (counter[0], table[1] - 1) if (len(counter), len(table)) == (1, 2) else (0, 0)

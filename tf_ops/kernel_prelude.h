@@ -110,28 +110,34 @@ template <int kPower>
 class PowerSum {
  public:
   OPTX_INLINE void Add(Vector x) {
-    typedef double Wide __attribute__((vector_size(kLanes * sizeof(double))));
-    const Wide wide = __builtin_convertvector(x, Wide);
-    for (int part = 0; part < kParts; ++part) {
-      Doubles base;
-      for (int lane = 0; lane < kDoubleLanes; ++lane) base[lane] = wide[part * kDoubleLanes + lane];
-      Doubles power = base;
-      for (int i = 1; i < kPower; ++i) power *= base;
-      sums_[part] += power;
-    }
+    low_ += Power(Widen<0>(x));
+    if constexpr (kLanes > kDoubleLanes) high_ += Power(Widen<kLanes - kDoubleLanes>(x));
   }
 
   OPTX_INLINE double Total() const {
     double total = 0;
-    for (const Doubles& sum : sums_) {
-      for (int lane = 0; lane < kDoubleLanes; ++lane) total += sum[lane];
-    }
+    const Doubles sum = low_ + high_;
+    for (int lane = 0; lane < kDoubleLanes; ++lane) total += sum[lane];
     return total;
   }
 
  private:
-  static constexpr int kParts = kLanes / kDoubleLanes;
-  Doubles sums_[kParts] = {};
+  template <int kFirst>
+  static OPTX_INLINE Doubles Widen(Vector x) {
+#ifdef __AVX__
+    return Doubles{x[kFirst], x[kFirst + 1], x[kFirst + 2], x[kFirst + 3]};
+#else
+    return Doubles{x[kFirst], x[kFirst + 1]};
+#endif
+  }
+
+  static OPTX_INLINE Doubles Power(Doubles base) {
+    Doubles power = base;
+    for (int i = 1; i < kPower; ++i) power *= base;
+    return power;
+  }
+
+  Doubles low_ = {}, high_ = {};
 };
 
 // The partial norm (see kernel_abi.h) of all that is added, for the order `kOrders[kIndex]`.

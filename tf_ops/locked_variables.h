@@ -7,6 +7,7 @@
 #include <cstring>
 #include <vector>
 
+#include "huge_pages.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
@@ -50,7 +51,10 @@ class LockedVariables {
   // Gives the variable a buffer of its own if a value read earlier still shares it.
   absl::Status PrepareToWrite(tensorflow::OpKernelContext* context, int i) {
     tensorflow::Tensor* const tensor = variables_[i]->tensor();
-    if (tensor->NumElements() == 0 || tensor->RefCountIsOne()) return absl::OkStatus();
+    if (tensor->NumElements() == 0 || tensor->RefCountIsOne()) {
+      PreferHugePages(tensor->data(), tensor->TotalBytes());
+      return absl::OkStatus();
+    }
     tensorflow::Tensor copy;
     TF_RETURN_IF_ERROR(context->allocate_temp(tensor->dtype(), tensor->shape(), &copy));
     std::memcpy(copy.data(), tensor->data(), tensor->TotalBytes());

@@ -57,14 +57,18 @@ class Backend(abc.ABC):
         largest = self.max(size, axis)
         if math.isinf(order):
             return largest
-        # Capped, because dividing by more may be done as multiplying by a denormal, which is flushed.
-        unit = self.functions["where"]((largest > 0) & (largest < 1e37), largest, largest * 0 + 1)
-        unit = self.functions["where"](largest >= 1e37, unit * 0 + 1e37, unit)
-        shares = size / (unit if axis is None else self.reshape(unit, (-1, 1)))
+        where, one = self.functions["where"], self.constant(1, self.scalar_dtype)
+        unit = where((largest > 0) & (largest < math.inf), largest, one)
+        each = unit if axis is None else self.reshape(unit, (-1, 1))
+        # XLA divides by multiplying with the reciprocal, which for a huge number is flushed to zero.
+        shares = where(each > 1e30, size * 2.0**-30, size) / where(each > 1e30, each * 2.0**-30, each)
         return unit * self.sum(shares**order, axis) ** (1 / order)
 
     def constant(self, value: Any, dtype: str) -> Tensor:
         return keras.ops.convert_to_tensor(np.asarray(value, dtype), dtype)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> Tensor:
+        return self.broadcast(self.constant(value, dtype), shape)
 
     def dtype_of(self, x: Tensor) -> str:
         return keras.backend.standardize_dtype(x.dtype)
@@ -139,7 +143,7 @@ class Backend(abc.ABC):
             return np.array(keras.ops.convert_to_numpy(self.read(variable)))
 
     @abc.abstractmethod
-    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor | Rows:
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         """`given` as a tensor or as rows of type `dtype`. Shapes that are known now are left to the caller."""
 
     def shape_of(self, x: Tensor) -> tuple[int | None, ...]:

@@ -38,7 +38,7 @@ class JaxBackend(Backend):
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return jnp.take(x, indices, axis, mode="clip")
 
-    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor:
         if isinstance(given, keras.Variable):
             given = given.value
         if isinstance(given, jax.Array) and given.dtype == dtype:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -101,19 +102,21 @@ class TensorFlowBackend(Backend):
     def write(self, variable: Variable, value: Tensor) -> None:
         self.resource(variable).assign(value, read_value=False)
 
-    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor | Rows:
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if type(given) is tf.__internal__.EagerTensor:
             return self.cast(given, dtype)
         if isinstance(given, tf.IndexedSlices):
             indices, values = tf.convert_to_tensor(given.indices), tf.convert_to_tensor(given.values)
             if indices.dtype.is_integer and indices.dtype != tf.int32:
                 indices = tf.cast(indices, tf.int64)
-            return Rows(_with_shape(indices, (None,)), _with_shape(self.cast(values, dtype), (None, *shape[1:])))
+            return Rows(
+                _with_shape(indices, (None,), name), _with_shape(self.cast(values, dtype), (None, *shape[1:]), name)
+            )
         if isinstance(given, tf.SparseTensor):
             given = tf.scatter_nd(given.indices, given.values, given.dense_shape)
         if not isinstance(given, tf.Tensor):
             given = tf.convert_to_tensor(given, dtype_hint=dtype)
-        return _with_shape(self.cast(given, dtype), shape)
+        return _with_shape(self.cast(given, dtype), shape, name)
 
     def shape_of(self, x: Tensor) -> tuple[int | None, ...]:
         return x._shape_tuple()  # Many times faster than going through a `TensorShape`.
@@ -130,6 +133,7 @@ class TensorFlowBackend(Backend):
             variables = [owner for owner in self._keras_variables(tape.watched_variables()) if owner.trainable]
         return loss, tape.gradient(scaled, [self.resource(variable) for variable in variables]), variables
 
+    @tf.autograph.experimental.do_not_convert
     def _keras_variables(self, resources: Sequence[tf.Variable]) -> list[Variable]:
         """A tape sees `tf.Variable`s, which lack the path, constraint and trainability of those around them."""
 
@@ -191,11 +195,13 @@ class TensorFlowBackend(Backend):
             raise NotImplementedError(f"keras-optx does not run under tf.distribute's {name}.")
 
 
-def _with_shape(x: Tensor, shape: tuple[int | None, ...]) -> Tensor:
+def _with_shape(x: Tensor, shape: tuple[int | None, ...], name: str) -> Tensor:
     """Has the graph check, before anything is written, what is not known of the shape yet."""
     if tf.executing_eagerly() or x.shape.is_fully_defined() or not x.shape.is_compatible_with(shape):
         return x
-    return x if x.shape.is_subtype_of(tf.TensorShape(shape)) else tf.ensure_shape(x, shape)
+    if x.shape.is_subtype_of(tf.TensorShape(shape)):
+        return x
+    return tf.ensure_shape(x, shape, name="gradient_of_" + re.sub("[^A-Za-z0-9]", "_", name))
 
 
 def _signature(x: Tensor | Rows) -> Any:

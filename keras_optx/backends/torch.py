@@ -27,6 +27,9 @@ class TorchBackend(Backend):
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype))
 
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> Tensor:
+        return super().full(shape, value, dtype).contiguous()
+
     def dtype_of(self, x: Tensor) -> str:
         return str(x.dtype).removeprefix("torch.")
 
@@ -54,7 +57,7 @@ class TorchBackend(Backend):
         else:
             super().write_rows(variable, indices, rows)
 
-    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str) -> Tensor | Rows:
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if not isinstance(given, torch.Tensor):
             return keras.ops.convert_to_tensor(given, dtype)
         if given.is_sparse and given.sparse_dim() == 1 and tuple(given.shape) == shape:

@@ -59,7 +59,7 @@ class Plan:
 
         entries = [entry for entry, _ in (*members, *absent)]
         self._variables = [
-            *(variable for entry in entries for variable in (entry.variable, *entry.slots.values())),
+            *(variable for entry in entries for variable in entry.variables()),
             *sources.store.shared_variables(),
             *(variable for variable in (sources.iterations, sources.rate_variable) if variable is not None),
         ]

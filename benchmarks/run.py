@@ -1,0 +1,178 @@
+"""Prints keras-optx's speed as ratios to its peers: `python benchmarks/run.py [SUITE ...]`.
+
+Every contestant has a process of its own. Those that are compared take turns in short bursts while the
+others wait, so that a machine whose speed drifts treats them alike.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROUNDS = 12
+
+
+class Row(NamedTuple):
+    label: str
+    ours: str  # "WORKLOAD LIBRARY:RECIPE:MODE"
+    peer: str
+    target: float | None = None  # For the peer's figure divided by ours.
+    figure: str = "step"  # Or "first", the time to the end of the first step.
+
+
+def _rows(label, workload, ours, *peers):
+    return [Row(f"{label} / {name}", f"{workload} {ours}", f"{workload} {peer}", *rest) for name, peer, *rest in peers]
+
+
+def _dense(workload):
+    adam = _rows(
+        f"Adam, {workload}",
+        workload,
+        "optx:adam:graph",
+        ("memory limit", "optx:limit:graph", 1 / 1.10),
+        ("PyTorch fused", "torch:adam:-", 1 / 1.05),
+        ("Keras", "keras:adam:graph", 2.5),
+    )
+    full = _rows(
+        f"AdamW + clip + average, {workload}",
+        workload,
+        "optx:full:graph",
+        ("PyTorch", "torch:full:-", 1.3),
+        ("Keras", "keras:full:graph", 3.5),
+    )
+    return [adam, full]
+
+
+def _under_xla(workload, recipe):
+    label = f"{'Adam' if recipe == 'adam' else 'AdamW + clip + average'}, {workload}, XLA"
+    return _rows(label, workload, f"optx:{recipe}:xla", ("Keras, XLA", f"keras:{recipe}:xla", 1.0))
+
+
+def _on_jax(recipe):
+    label = f"{'Adam' if recipe == 'adam' else 'AdamW + clip + average'}, resnet50, JAX"
+    peers = ("Keras, JAX", f"keras:{recipe}:jax", 1.0), ("Optax", f"optax:{recipe}:-")
+    return _rows(label, "resnet50", f"optx:{recipe}:jax", *peers)
+
+
+def _fit(model, mode):
+    label = f"fit, {model}{', XLA' if mode == 'xla' else ''}"
+    return _rows(label, f"fit-{model}", f"optx:adam:{mode}", ("Keras", f"keras:adam:{mode}", 1.0))
+
+
+def _feature(label, recipe, target):
+    return Row(f"{label} / plain Adam", f"resnet50 optx:{recipe}:graph", "resnet50 optx:adam:graph", target)
+
+
+# A suite is a list of heats. The contestants of one heat are alive at the same time.
+SUITES = {
+    "dense": [*_dense("resnet50"), *_dense("bert")],
+    "small": [
+        [
+            *_rows(
+                "Adam, 500 tensors",
+                "small",
+                "optx:adam:graph",
+                ("Keras", "keras:adam:graph", 4.0),
+                ("PyTorch fused", "torch:adam:-"),
+            ),
+            Row("first step, 500 tensors / Keras", "small optx:adam:graph", "small keras:adam:graph", 8.0, "first"),
+            Row("Adam, 5,000 tensors / 500 (linear: 0.1)", "small-x10 optx:adam:graph", "small optx:adam:graph"),
+        ],
+        _rows("Adam, 500 tensors, eager", "small", "optx:adam:eager", ("Keras, eager", "keras:adam:eager")),
+    ],
+    "xla": [
+        _under_xla("small", "adam"),
+        *(_under_xla(workload, recipe) for workload in ("resnet50", "bert") for recipe in ("adam", "full")),
+    ],
+    "jax": [_on_jax("adam"), _on_jax("full")],
+    "fit": [_fit(model, mode) for model in ("mlp", "transformer") for mode in ("graph", "xla")],
+    "sparse": [
+        [
+            *_rows(
+                "lazy Adam",
+                "sparse",
+                "optx:lazy:graph",
+                ("PyTorch SparseAdam", "torch:lazy:-", 20.0),
+                ("Keras", "keras:adam:graph", 150.0),
+            ),
+            *_rows("default Adam, sparse", "sparse", "optx:adam:graph", ("Keras", "keras:adam:graph", 4.0)),
+        ],
+        [
+            *_rows("lazy Adam, XLA", "sparse", "optx:lazy:xla", ("Keras, XLA", "keras:adam:xla", 10.0)),
+            *_rows("default Adam, sparse, XLA", "sparse", "optx:adam:xla", ("Keras, XLA", "keras:adam:xla", 1.0)),
+        ],
+        [Row("lazy Adam, 10M rows / 1M rows", "sparse-x10 optx:lazy:graph", "sparse optx:lazy:graph", 1 / 1.5)],
+        _rows("fit, recommender, lazy", "fit-recommender", "optx:lazy:graph", ("Keras", "keras:adam:graph", 25.0)),
+    ],
+    "features": [
+        [
+            _feature("50 groups", "groups", 1 / 1.05),
+            _feature("SkipNonFinite + ClipNorm", "guarded", 1 / 1.25),
+            # Adam moves 28 bytes a parameter. These need 40 and 44, and may take 1.15 times as long as that.
+            _feature("ClipMoment", "clip-moment", 28 / 40 / 1.15),
+            _feature("SkipOnMomentNorm", "skip-moment", 28 / 44 / 1.15),
+        ]
+    ],
+}
+
+
+class Contestant:
+    def __init__(self, name):
+        command = [sys.executable, str(Path(__file__).with_name("worker.py")), *name.split()]
+        self._name = name
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.figures = {"first": [self._answer()], "step": []}
+        self.peak_bytes = 0
+
+    def burst(self):
+        print(file=self._process.stdin, flush=True)
+        answer = self._answer()
+        self.figures["step"].append(statistics.median(answer["times"]))
+        self.peak_bytes = answer["peak_bytes"]
+
+    def stop(self):
+        self._process.communicate()
+
+    def _answer(self):
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"`{self._name}` failed.")
+        return json.loads(line)
+
+
+def run_heat(rows, rounds):
+    contestants = {name: Contestant(name) for name in dict.fromkeys(n for row in rows for n in (row.ours, row.peer))}
+    for _ in range(rounds):
+        for contestant in contestants.values():
+            contestant.burst()
+    for contestant in contestants.values():
+        contestant.stop()
+    for row in rows:
+        ours, peer = (contestants[name].figures[row.figure] for name in (row.ours, row.peer))
+        ratio = statistics.median(theirs / own for own, theirs in zip(ours, peer, strict=True))
+        verdict = "" if row.target is None else f"{row.target:.2f} {'met' if ratio >= row.target else 'MISSED'}"
+        times = " | ".join(f"{1e3 * statistics.median(figures):.2f}" for figures in (ours, peer))
+        memory = " / ".join(f"{contestants[name].peak_bytes / 2**30:.2f}" for name in (row.ours, row.peer))
+        print(f"| {row.label} | {times} | {ratio:.2f} | {verdict} | {memory} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--only", default="", help="run the heats that have this text in a row's label")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    subprocess.run([sys.executable, "-m", "keras_optx", "build"], check=True, stdout=subprocess.DEVNULL)
+    print("| Ours / peer | Ours, ms | Peer, ms | Speed-up | Target | Peak memory, GiB |\n|---|--:|--:|--:|---|--:|")
+    for suite in arguments.suites or SUITES:
+        for rows in SUITES[suite]:
+            if any(arguments.only in row.label for row in rows):
+                run_heat(rows, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

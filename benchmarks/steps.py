@@ -1,0 +1,196 @@
+"""The things that are timed. Each builder returns a function that takes one step and waits for it."""
+
+import itertools
+
+import numpy as np
+from workloads import IDS_PER_BATCH, SHAPES, TABLE_WIDTH, skewed_ids
+
+_random = np.random.default_rng(0)
+
+
+def _normal(shape):
+    return _random.standard_normal(shape, dtype=np.float32)
+
+
+def _id_batches(workload):
+    return [skewed_ids(seed, SHAPES[workload][0][0]) for seed in range(64)]
+
+
+def torch_step(workload, recipe):
+    import torch
+
+    shapes = SHAPES[workload]
+    weights = [torch.nn.Parameter(torch.from_numpy(_normal(shape))) for shape in shapes]
+    if workload.startswith("sparse"):
+        optimizer, values = torch.optim.SparseAdam(weights), torch.from_numpy(_normal((IDS_PER_BATCH, TABLE_WIDTH)))
+        batches = itertools.cycle([torch.from_numpy(ids)[None] for ids in _id_batches(workload)])
+
+        def sparse_step():
+            weights[0].grad = torch.sparse_coo_tensor(next(batches), values, shapes[0], check_invariants=False)
+            optimizer.step()
+
+        return sparse_step
+    for weight in weights:
+        weight.grad = torch.from_numpy(_normal(weight.shape))
+    if recipe == "adam":
+        return torch.optim.Adam(weights, fused=True).step
+    optimizer, averages = torch.optim.AdamW(weights, fused=True), [weight.detach().clone() for weight in weights]
+
+    @torch.no_grad()
+    def full_step():
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        optimizer.step()
+        torch._foreach_lerp_(averages, weights, 0.01)
+
+    return full_step
+
+
+def optax_step(workload, recipe):
+    import jax
+    import optax
+
+    weights, gradients = ([jax.numpy.array(_normal(shape)) for shape in SHAPES[workload]] for _ in range(2))
+    is_full = recipe == "full"
+    transform = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)) if is_full else optax.adam(1e-3)
+
+    def update(state, gradients):
+        weights, slots, averages = state
+        updates, slots = transform.update(gradients, slots, weights)
+        weights = optax.apply_updates(weights, updates)
+        return weights, slots, averages and optax.incremental_update(weights, averages, 0.01)
+
+    averages = [weight.copy() for weight in weights] if is_full else None
+    return _jax_loop(update, (weights, transform.init(weights), averages), gradients)
+
+
+def _jax_loop(update, state, gradients):
+    import jax
+
+    jitted, states = jax.jit(update, donate_argnums=0), [state]
+    return lambda: states.append(jax.block_until_ready(jitted(states.pop(), gradients)))
+
+
+def _traffic_only(slot_count):
+    """An optimizer that reads and writes what one with that many slots does, with next to no arithmetic."""
+    import keras_optx
+    from keras_optx.expression import Column
+
+    class Limit(keras_optx.Optimizer):
+        slots = tuple(Column(f"slot_{i}") for i in range(slot_count))
+
+        @staticmethod
+        def rule(g, w, state, h):
+            for slot in Limit.slots:
+                setattr(state, slot.name, getattr(state, slot.name) + g)
+            return g
+
+    return Limit(1e-3)
+
+
+def _optimizer(library, recipe, variables):
+    import keras
+
+    import keras_optx
+
+    module, guards = keras.optimizers if library == "keras" else keras_optx, keras_optx.guards
+    recipes = {
+        "adam": module.Adam,
+        "full": lambda: module.AdamW(global_clipnorm=1.0, use_ema=True),
+        "lazy": keras_optx.LazyAdam,
+        "limit": lambda: _traffic_only(2),
+        "groups": lambda: module.Adam(
+            groups=[keras_optx.Group(variables[i::50], lr_multiplier=0.98**i) for i in range(50)]
+        ),
+        "guarded": lambda: module.Adam(guards=[guards.SkipNonFinite(), guards.ClipNorm(1.0)]),
+        "clip-moment": lambda: module.Adam(guards=[guards.ClipMoment(after=0)]),
+        "skip-moment": lambda: module.Adam(guards=[guards.SkipOnMomentNorm(after=0)]),
+    }
+    return recipes[recipe]()
+
+
+def keras_step(workload, recipe, library, mode):
+    """`mode` is `graph`, `xla` or `eager` on TensorFlow, or the name of another backend."""
+    import keras
+
+    is_sparse = workload.startswith("sparse")
+    start = keras.initializers.Constant(0.1) if is_sparse else lambda shape, dtype: _normal(shape)
+    variables = [keras.Variable(start, shape, "float32") for shape in SHAPES[workload]]
+    shapes = [(IDS_PER_BATCH, TABLE_WIDTH)] if is_sparse else SHAPES[workload]
+    gradients = [keras.ops.convert_to_tensor(_normal(shape)) for shape in shapes]
+    optimizer = _optimizer(library, recipe, variables)
+    optimizer.build(variables)
+    if mode == "jax":
+        state = [v.value for v in variables], [v.value for v in optimizer.variables]
+        return _jax_loop(lambda state, g: optimizer.stateless_apply(state[1], g, state[0]), state, gradients)
+    if mode == "torch":
+        return lambda: optimizer.apply(gradients, variables)
+
+    import tensorflow as tf
+
+    batches = itertools.cycle([[tf.constant(ids)] for ids in _id_batches(workload)] if is_sparse else [[]])
+
+    def apply(*tensors):
+        sparse = is_sparse and [tf.IndexedSlices(*tensors, tf.constant(SHAPES[workload][0]))]
+        optimizer.apply(sparse or list(tensors), variables)
+
+    if mode == "eager":
+        return lambda: apply(*gradients, *next(batches))
+    function, traced = tf.function(apply, jit_compile=mode == "xla", autograph=False), []
+
+    def step():
+        arguments = gradients + next(batches)
+        if not traced:
+            traced.append(function.get_concrete_function(*arguments))
+            _check_lowering(optimizer, mode)
+        # In real training the gradients are made in the graph, so checking them as arguments is left out.
+        traced[0]._call_flat(arguments, traced[0].captured_inputs)
+
+    return step
+
+
+def _check_lowering(optimizer, mode):
+    expected = "xla" if mode == "xla" else "native-cpu"
+    if getattr(optimizer, "lowering", expected) != expected:
+        raise RuntimeError(f"Expected the {expected} lowering, and got {optimizer.lowering}.")
+
+
+def _model_and_data(workload):
+    import keras
+    from keras import layers
+    from sklearn.datasets import load_digits
+
+    if workload == "fit-recommender":
+        ids = np.concatenate([skewed_ids(seed) for seed in range(24)]).reshape(-1, 16)
+        table = layers.Embedding(*SHAPES["sparse"][0])
+        body = [table, layers.GlobalAveragePooling1D(), layers.Dense(128, "relu"), layers.Dense(10)]
+        return keras.Sequential([keras.Input((16,), dtype="int64"), *body]), ids, ids[:, 0] % 10, 1024
+    images, labels = (part[:1792] for part in load_digits(return_X_y=True))
+    x = inputs = keras.Input((64,))
+    if workload == "fit-mlp":
+        for _ in range(3):
+            x = layers.Dense(1024, "relu")(x)
+    else:
+        x = layers.Dense(128)(layers.Reshape((8, 8))(x))
+        for _ in range(4):
+            x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 32)(x, x))
+            x = layers.LayerNormalization()(x + layers.Dense(128)(layers.Dense(512, "relu")(x)))
+        x = layers.Flatten()(x)
+    return keras.Model(inputs, layers.Dense(10)(x)), (images / 16).astype(np.float32), labels, 32
+
+
+def fit_epoch(workload, recipe, library, mode):
+    """Returns a function that runs one epoch, and the number of steps in it."""
+    import keras
+    import tensorflow as tf
+
+    keras.utils.set_random_seed(0)
+    model, x, y, batch_size = _model_and_data(workload)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(_optimizer(library, recipe, None), loss, jit_compile=mode == "xla")
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size).cache()
+
+    def epoch():
+        model.fit(batches, verbose=0, shuffle=False)
+        _check_lowering(model.optimizer, mode)
+
+    return epoch, len(x) // batch_size

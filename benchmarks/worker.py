@@ -1,0 +1,45 @@
+"""One contestant in a process of its own: `worker.py WORKLOAD LIBRARY:RECIPE:MODE`.
+
+It answers each line on its input with the times of a short burst of steps, so that contestants can take turns.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+
+import steps
+
+BURST_SECONDS = 0.25
+
+
+def _timed(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def main(workload, contestant):
+    library, recipe, mode = contestant.split(":")
+    os.environ.update(KERAS_BACKEND=mode if mode in ("jax", "torch") else "tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
+    steps_per_call = 1
+    if workload.startswith("fit"):
+        step, steps_per_call = steps.fit_epoch(workload, recipe, library, mode)
+    elif library in ("torch", "optax"):
+        step = getattr(steps, f"{library}_step")(workload, recipe)
+    else:
+        step = steps.keras_step(workload, recipe, library, mode)
+    print(json.dumps(_timed(step)), flush=True)
+    for _ in sys.stdin:
+        if steps_per_call == 1:
+            step()  # The others have had the caches since the last burst.
+        times, end = [], time.perf_counter() + BURST_SECONDS
+        while not times or time.perf_counter() < end:
+            times.append(_timed(step) / steps_per_call)
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"times": times, "peak_bytes": peak_bytes}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

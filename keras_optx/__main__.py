@@ -1,0 +1,65 @@
+"""`python -m keras_optx info|build`."""
+
+import argparse
+import sys
+
+import keras
+
+import keras_optx
+from keras_optx import lowering
+from keras_optx.backends import backend
+from keras_optx.native import cache, toolchain
+
+
+def info() -> None:
+    """Says what would run here, and why. Builds nothing."""
+    mode, obstacle = lowering.situation()
+    facts = {
+        "keras-optx": keras_optx.__version__,
+        "keras": f"{keras.__version__}, on {backend.name} {sys.modules[backend.name].__version__}",
+        "mode": mode,
+        "cache": str(cache.directory()),
+    }
+    try:
+        compiler = toolchain.find_compiler()
+        facts["compiler"] = compiler.run(["--version"]).partition("\n")[0]
+        if backend.name == "tensorflow":
+            from keras_optx.native import tf_library
+
+            facts["op library"] = str(tf_library.library().cached() or "not built yet; the first step builds it")
+    except toolchain.NativeUnavailableError as error:
+        facts["compiler"], obstacle = "none that works", obstacle or str(error)
+    if mode == "portable":
+        obstacle = "the portable lowering was asked for"
+    if obstacle:
+        facts["lowering"] = f"{'none' if mode == 'native' else backend.portable_name}; not native because: {obstacle}"
+    else:
+        facts["lowering"] = f"native-cpu; {backend.portable_name} under jit_compile=True and on other devices"
+    for name, fact in facts.items():
+        print(f"{name + ':':12}{fact}")
+
+
+def build() -> None:
+    """Builds the native code ahead of time, and checks it by taking a step."""
+    keras_optx.set_lowering("native")
+    with keras.device("cpu"):
+        variable = keras.Variable([1.0])
+        keras_optx.SGD(0.5).apply([keras.ops.ones(1)], [variable])
+    if float(variable.numpy()[0]) != 0.5:
+        raise toolchain.NativeUnavailableError("The native step gave a wrong result. Try another compiler in CXX.")
+    print(f"The native lowering is ready, in {cache.directory()}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m keras_optx", description=keras_optx.__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for command in (info, build):
+        commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
+    try:
+        parser.parse_args().run()
+    except (toolchain.NativeUnavailableError, ValueError) as error:
+        sys.exit(f"keras-optx: {error}")
+
+
+if __name__ == "__main__":
+    main()

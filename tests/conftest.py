@@ -1,0 +1,39 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+import pytest
+from helpers import BACKEND, LOWERINGS
+
+import keras_optx as ox
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        return all(BACKEND in marker.args for marker in item.iter_markers("only"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(params=LOWERINGS)
+def lowering(request):
+    """Runs the test on each lowering, and gives its name. `native` raises rather than fall back."""
+    ox.set_lowering(request.param)
+    yield LOWERINGS[request.param]
+    ox.set_lowering(None)
+
+
+@pytest.fixture
+def native():
+    ox.set_lowering("native")
+    yield
+    ox.set_lowering(None)
+
+
+@pytest.fixture(params=["unscaled", "keras-scaling", "our-scaling"])
+def scaling(request):
+    """A function that wraps an optimizer in loss scaling, or does not."""
+    wrapper = {"keras-scaling": keras.optimizers, "our-scaling": ox}.get(request.param)
+    return (lambda inner: wrapper.LossScaleOptimizer(inner, 8.0, 2)) if wrapper else lambda inner: inner

@@ -1,0 +1,142 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import keras
+import numpy as np
+
+BACKEND = keras.config.backend()
+LOWERINGS = {
+    "tensorflow": {"native": "native-cpu", "portable": "xla"},
+    "jax": {"portable": "xla"},
+    "torch": {"portable": "plain"},
+}[BACKEND]
+HAS_SPARSE = BACKEND != "jax"
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+
+
+class Sparse(NamedTuple):
+    indices: np.ndarray
+    values: np.ndarray
+
+    def dense(self, shape):
+        total = np.zeros(shape)
+        np.add.at(total, np.asarray(self.indices, int), self.values)
+        return total
+
+
+def variable(value, dtype="float32", name=None):
+    return keras.Variable(np.asarray(value, dtype), dtype=dtype, name=name)
+
+
+def tensor(gradient, like):
+    """A NumPy gradient as the backend's autodiff would give it."""
+    if gradient is None:
+        return None
+    if not isinstance(gradient, Sparse):
+        return keras.ops.convert_to_tensor(np.asarray(gradient, like.dtype), like.dtype)
+    shape, indices = tuple(like.shape), np.asarray(gradient.indices)
+    if not HAS_SPARSE:
+        return tensor(gradient.dense(shape), like)
+    values = tensor(np.reshape(gradient.values, (len(indices), *shape[1:])), like)
+    if BACKEND == "torch":
+        import torch
+
+        return torch.sparse_coo_tensor(indices[None].astype("int64"), values, shape, check_invariants=False)
+    import tensorflow as tf
+
+    return tf.IndexedSlices(values, tf.constant(indices if len(indices) else indices.astype("int64")), shape)
+
+
+def apply(optimizer, gradients, variables):
+    optimizer.apply([tensor(g, v) for g, v in zip(gradients, variables, strict=True)], variables)
+
+
+def snapshot(variables):
+    return [np.array(v.numpy()) for v in variables]
+
+
+def assert_same_bits(actual, expected):
+    assert len(actual) == len(expected)
+    for a, b in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def assert_close(variables, expected, float32=2e-5, float64=1e-10):
+    for v, wanted in zip(variables, expected, strict=True):
+        tolerance = float32 if v.dtype == "float32" else float64
+        np.testing.assert_allclose(v.numpy(), wanted, rtol=tolerance, atol=tolerance, err_msg=v.path)
+
+
+@contextlib.contextmanager
+def with_float64():
+    if BACKEND == "jax":
+        import jax
+
+        with jax.enable_x64():
+            yield
+    else:
+        yield
+
+
+@contextlib.contextmanager
+def policy(name):
+    keras.config.set_dtype_policy(name)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+@contextlib.contextmanager
+def no_warning(match):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=f".*{match}")
+        yield
+
+
+def small_model(seed=0):
+    """Its first two layers have the same shapes, so that state which goes to the wrong one is not refused."""
+
+    def dense(units, name, index):
+        start = keras.initializers.GlorotUniform(seed + index)
+        return keras.layers.Dense(units, "tanh" if units > 1 else None, kernel_initializer=start, name=name)
+
+    return keras.Sequential([keras.Input((4,)), dense(4, "low", 1), dense(4, "middle", 2), dense(1, "head", 3)])
+
+
+def small_data(count=24):
+    x = np.random.default_rng(0).normal(size=(count, 4)).astype("float32")
+    return x, np.sin(x.sum(axis=1, keepdims=True))
+
+
+def fit(model, epochs=1, **arguments):
+    return model.fit(*small_data(), batch_size=8, epochs=epochs, shuffle=False, verbose=0, **arguments)
+
+
+def start_python(code, *arguments, **environment):
+    path = os.pathsep.join([str(ROOT), str(TESTS)])
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in environment.items()}},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process):
+    output, errors = process.communicate(timeout=400)
+    assert process.returncode == 0, errors
+    return output
+
+
+def run_python(code, *arguments, **environment):
+    return finish(start_python(code, *arguments, **environment))

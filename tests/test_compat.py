@@ -1,0 +1,109 @@
+"""Other libraries' recipes against trajectories recorded from those libraries."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from helpers import HAS_SPARSE, TESTS, Sparse, apply, assert_close, variable, with_float64
+
+import keras_optx as ox
+from keras_optx.compat import chainer, ding, hetu, mxnet, torch
+
+
+def _golden(name):
+    return json.loads((TESTS / "golden" / f"{name}.json").read_text())
+
+
+STREAMS = _golden("inputs")
+CASES = [
+    pytest.param(library, case, id=f"{library}-{case['id']}")
+    for library in ox.compat.__all__
+    for case in _golden(library)["cases"]
+    if HAS_SPARSE or case["inputs"] not in ("sparse", "mixed")
+]
+
+
+def _follow(library, case, dtype, tolerance):
+    arguments = {name: float(value) if value == "inf" else value for name, value in case["args"].items()}
+    module, stream = getattr(ox.compat, library), STREAMS[case["inputs"]]
+    is_named = library == "mxnet"
+    optimizer = (
+        module.create(case["factory"], **arguments) if is_named else getattr(module, case["factory"])(**arguments)
+    )
+    variables = [variable(weight, dtype) for weight in stream["weights"]]
+    checked = 0
+    for index, step in enumerate(stream["gradients"]):
+        if str(index) in case.get("learning_rate_at", {}):
+            optimizer.learning_rate = case["learning_rate_at"][str(index)]
+        apply(optimizer, [Sparse(**g) if isinstance(g, dict) else g for g in step], variables)
+        if expected := case["expected"].get(str(index + 1)):
+            shaped = [np.reshape(flat, v.shape) for flat, v in zip(expected, variables, strict=True)]
+            assert_close(variables, shaped, tolerance, tolerance)
+            checked += 1
+    assert checked == len(case["expected"])
+    return optimizer
+
+
+@pytest.mark.parametrize(("library", "case"), CASES)
+def test_golden_trajectory(library, case, lowering):
+    assert _follow(library, case, "float32", 1e-5).lowering == lowering
+    with with_float64():
+        _follow(library, case, "float64", 1e-5 if library == "mxnet" else 1e-8)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("SGD", {"maximize": True, "momentum": 0.5, "weight_decay": 0.1, "foreach": False}),
+        ("Adam", {"decoupled_weight_decay": True, "weight_decay": 0.3, "maximize": True}),
+        ("Adagrad", {"lr_decay": 0.5}),
+    ],
+)
+def test_rarer_arguments_match_pytorch(name, arguments):
+    import torch as pytorch
+
+    theirs, ours = pytorch.ones(3, requires_grad=True), variable(np.ones(3))
+    peer = getattr(pytorch.optim, name)([theirs], lr=0.1, **arguments)
+    optimizer = getattr(torch, name)(lr=0.1, **arguments)
+    for gradient in np.random.default_rng(0).normal(size=(5, 3)).astype("float32"):
+        theirs.grad = pytorch.tensor(gradient)
+        peer.step()
+        apply(optimizer, [gradient], [ours])
+    assert_close([ours], [theirs.detach().numpy()])
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: torch.SGD(dampening=0.1), "dampening"),
+        (lambda: torch.SGD(differentiable=True), "differentiable"),
+        (lambda: torch.SGD(lr=-1), "`lr`"),
+        (lambda: torch.Adam(betas=(0.9, 1.0)), r"betas\[1\]"),
+        (lambda: torch.Adam(learning_rate=0.1), "`lr`"),
+        (lambda: torch.Adam(momentum=0.1), "momentum"),
+        (lambda: chainer.AMSBound(final_lr=-1), "`final_lr`"),
+        (lambda: hetu.SGD(l2reg=-1), "`l2reg`"),
+        (lambda: mxnet.create("sgd", clip_gradient=0), "clip_gradient"),
+        (lambda: mxnet.create("adadelta", lr_scheduler=ox.schedules.StepDecay(1, 1)), "lr_scheduler"),
+        (lambda: mxnet.create("rmsprob"), "Did you mean 'rmsprop'"),
+        (lambda: ding.Adam(grad_clip_type="clip_norm"), "clip_value"),
+        (lambda: ding.Adam(grad_ignore_type="clip_norm"), "grad_ignore_type"),
+        (lambda: ding.RMSprop(grad_norm_type="normalize"), "grad_norm_type"),
+    ],
+)
+def test_a_bad_argument_is_named_as_its_library_names_it(make, named):
+    with pytest.raises(ValueError, match=named):
+        make()
+
+
+def test_schedules_and_our_own_keywords_pass_through():
+    w, schedule = variable([0.0]), keras.optimizers.schedules.PiecewiseConstantDecay([0], [1.0, 0.25])
+    optimizer = mxnet.create("sgd", lr_scheduler=schedule, guards=[ox.guards.ClipValue(2)])
+    for _ in range(2):
+        apply(optimizer, [[5.0]], [w])
+    assert_close([w], [[-2.5]])
+    optimizer = ding.Adam()
+    apply(optimizer, [[-3.0]], [w])
+    assert optimizer.stats()["grad_norm"] == pytest.approx(3)

@@ -1,0 +1,209 @@
+"""Dense inputs that optimizers get wrong, and bad arguments."""
+
+import inspect
+import math
+
+import keras
+import numpy as np
+import pytest
+from helpers import BACKEND, apply, assert_close, assert_same_bits, snapshot, tensor, variable
+
+import keras_optx as ox
+from keras_optx.catalogue import BY_NAME
+
+TWINS = [cls for cls in BY_NAME.values() if hasattr(keras.optimizers, cls.__name__)]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"global_clipnorm": 1}, {"clipnorm": 1}, {"guards": [ox.guards.ClipNorm(1)]}], ids=str
+)
+def test_d1_a_norm_does_not_overflow(arguments, lowering):
+    w = variable([0, 0])
+    apply(ox.SGD(1, **arguments), [[3e20, 4e20]], [w])
+    assert_close([w], [[-0.6, -0.8]])
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 7.5, 40, math.inf])
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e38])
+def test_norms_of_any_order_hold_over_the_range_of_float32(order, size, lowering):
+    w, gradient = variable([0, 0, 0]), np.array([0.5, -1.0, 0.0])
+    optimizer = ox.SGD(1, guards=[ox.guards.ClipNorm(min(size, 1e30), order)])
+    apply(optimizer, [gradient * size], [w])
+    scale = min(size, 1e30) / (np.linalg.norm(gradient, order) * size + 1e-6)
+    np.testing.assert_allclose(w.numpy(), -gradient * size * min(scale, 1), rtol=1e-4, atol=1e-37)
+    assert optimizer.stats()["grad_norm"] == pytest.approx(np.linalg.norm(gradient) * size, rel=1e-5, abs=0)
+
+
+def test_d2_centered_rmsprop_stays_finite(lowering):
+    w, optimizer = variable(np.zeros(64)), ox.RMSprop(1e-3, centered=True)
+    for _ in range(400):
+        apply(optimizer, [np.linspace(50, 150, 64)], [w])
+    assert np.isfinite(w.numpy()).all()
+
+
+def test_d3_a_wrong_shape_is_named_and_nothing_is_written(lowering):
+    variables, optimizer = [variable([1, 1]), variable([1, 1], name="victim")], ox.Adam()
+    optimizer.build(variables)
+    before = snapshot(variables + optimizer.variables)
+    with pytest.raises(ValueError, match=r"victim.*\(1,\).*\(2,\)"):
+        apply(optimizer, [[1, 1], [1]], variables)
+    assert_same_bits(snapshot(variables + optimizer.variables), before)
+
+
+@pytest.mark.only("tensorflow")
+def test_d3_a_shape_that_is_known_only_at_run_time(lowering):
+    import tensorflow as tf
+
+    variables, optimizer = [variable([1, 1], "float64"), variable([1, 1], name="victim")], ox.Adam()
+    step = tf.function(
+        lambda g: optimizer.apply([tf.ones(2, "float64"), g], variables), input_signature=[tf.TensorSpec([None])]
+    )
+    step(tf.ones(2))
+    before = snapshot(variables + optimizer.variables)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)victim.*\[1\].*\[2\]|\[1\].*\[2\].*victim"):
+        step(tf.ones(1))
+    assert_same_bits(snapshot(variables + optimizer.variables), before)
+
+
+@pytest.mark.parametrize("rate", [1, 0, np.float32(0.1), np.array(0.5), lambda: 0.25], ids=repr)
+def test_d4_any_number_is_a_learning_rate(rate):
+    w = variable([0])
+    apply(ox.SGD(rate), [[1]], [w])
+    assert_close([w], [[-(rate() if callable(rate) else rate)]])
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments", "message"),
+    [
+        (ox.Adam, {"learning_rate": -1.0}, r"`learning_rate`.*\[0, inf\)"),
+        (ox.Adam, {"learning_rate": "0.1"}, "`learning_rate`"),
+        (ox.Adam, {"learning_rate": 1e39}, "`learning_rate`"),
+        (ox.Adam, {"beta_1": 1.5}, r"`beta_1`.*\[0, 1\)"),
+        (ox.Adam, {"beta_2": None}, "`beta_2`"),
+        (ox.Adam, {"epsilon": 1e-50}, "`epsilon`.*rounds to 0"),
+        (ox.Adam, {"amsgrad": "yes"}, "`amsgrad`"),
+        (ox.Adam, {"clipnorm": 1, "clipvalue": 1}, "Only one of"),
+        (ox.Adam, {"gradient_accumulation_steps": 1}, "`gradient_accumulation_steps`"),
+        (ox.Adam, {"ema_overwrite_frequency": 1.5}, "`ema_overwrite_frequency`"),
+        (ox.Adam, {"loss_scale_factor": 0}, "`loss_scale_factor`"),
+        (ox.Adam, {"lr": 0.1}, "lr"),
+        (ox.AdamW, {"weight_decay": None}, "`weight_decay`"),
+        (ox.RMSprop, {"epsilon_mode": "corrected"}, "`epsilon_mode`"),
+        (ox.AdaBound, {"gamma": 0}, "`gamma`"),
+    ],
+)
+def test_d5_a_bad_argument_is_named(cls, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        cls(**arguments)
+
+
+@pytest.mark.parametrize("cls", BY_NAME.values())
+def test_d5_no_argument_may_be_nan(cls):
+    optimizer = cls()
+    for name in inspect.signature(cls).parameters.keys() - {"name", "groups", "guards", "kwargs"}:
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            cls(**{name: math.nan})
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            setattr(optimizer, name, math.nan)
+
+
+def test_d6_a_variable_given_twice_is_named():
+    w = variable([1], name="twin")
+    with pytest.raises(ValueError, match="'twin' is given twice"):
+        apply(ox.SGD(), [[1], [1]], [w, w])
+    assert w.numpy() == 1
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-4])
+def test_d8_adabound_under_a_warm_up_needs_its_base(start, lowering):
+    schedule, w = ox.schedules.Warmup(0.01, 3, start), variable([1])
+    with pytest.raises(ValueError, match="base_learning_rate"):
+        ox.AdaBound(schedule)
+    optimizer = ox.AdaBound(schedule, base_learning_rate=0.01)
+    for _ in range(5):
+        apply(optimizer, [[1]], [w])
+    assert 0.9 < w.numpy() < 1
+
+
+def test_d9_a_value_read_earlier_does_not_change(lowering):
+    w, optimizer = variable(np.ones(100)), ox.Adam(0.1)
+    apply(optimizer, [np.ones(100)], [w])
+    watched = [w, *optimizer.variables]
+    # On PyTorch a variable's tensor is the variable, so a value is a copy.
+    reads = [v.value.read_value() if BACKEND == "tensorflow" else keras.ops.copy(v.value) for v in watched]
+    before = snapshot(watched)
+    apply(optimizer, [np.ones(100)], [w])
+    assert_same_bits([np.array(keras.ops.convert_to_numpy(read)) for read in reads], before)
+    assert (w.numpy() < before[0]).all()
+
+
+def test_a_gradient_may_be_the_variable_itself(lowering):
+    a, b = variable([2.0, 4.0]), variable([1.0, 1.0])
+    ox.SGD(0.5).apply([a.value, a], [a, b])
+    assert_close([a, b], [[1, 2], [0, -1]])
+
+
+def test_calls_that_make_no_sense():
+    w, optimizer = variable([1]), ox.SGD()
+    optimizer.apply([], [])
+    with pytest.raises(ValueError, match="already be built"):
+        optimizer.apply([tensor([1], w)])
+    with pytest.raises(ValueError, match="No gradients"):
+        optimizer.apply([None], [w])
+    with pytest.raises(ValueError, match="each of 1 variables"):
+        optimizer.apply([tensor([1], w)] * 2, [w])
+    with pytest.raises(TypeError, match="Keras variables"):
+        optimizer.apply([tensor([1], w)], [np.ones(1)])
+    with pytest.raises(TypeError, match="must be a list"):
+        optimizer.apply([tensor([1], w)], w)
+    with pytest.raises(ValueError, match="'count' is int32"):
+        optimizer.build([variable([1], "int32", "count")])
+    assert int(optimizer.iterations) == 0
+
+
+@pytest.mark.parametrize("cls", TWINS)
+def test_arguments_are_those_of_keras_in_order(cls):
+    def positional(cls):
+        parameters = inspect.signature(cls.__init__).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    stock = getattr(keras.optimizers, cls.__name__)
+    assert positional(cls) == positional(stock)
+    values = {"clipvalue": 0.25, "ema_momentum": 0.5, "gradient_accumulation_steps": 3, "name": "mine"}
+    arguments = [values.get(name, default) for name, default in positional(stock)[1:]]
+    assert (
+        cls(*arguments).get_config().items()
+        >= {name: pytest.approx(value) for name, value in stock(*arguments).get_config().items()}.items()
+    )
+
+
+def test_alpha_t_and_bounds_describe_the_last_update(lowering):
+    w, optimizer = variable([1]), ox.AdaBound(0.01, gamma=0.1)
+    for name in ("alpha_t", "bounds"):
+        with pytest.raises(RuntimeError, match="none yet"):
+            getattr(optimizer, name)
+    apply(optimizer, [[1]], [w])
+    optimizer.learning_rate = 0.005
+    apply(optimizer, [[1]], [w])
+    optimizer.learning_rate = 1.0
+    assert optimizer.alpha_t == pytest.approx(0.005 * math.sqrt(1 - 0.999**2) / (1 - 0.9**2))
+    assert optimizer.bounds == pytest.approx((0.05 * (1 - 1 / 1.2), 0.05 * 6))
+
+
+def test_a_beta_close_to_one_is_not_rounded_first(lowering):
+    w = variable([0])
+    apply(ox.Adam(1.0, beta_2=1 - 1e-9, epsilon=0), [[3]], [w])
+    assert_close([w], [[-1]], float32=1e-6)
+
+
+def test_create_suggests_the_nearest_name():
+    optimizer = ox.create("AdaBound", learning_rate=0.5)
+    assert type(optimizer) is ox.AdaBound
+    assert float(optimizer.learning_rate) == 0.5
+    with pytest.raises(ValueError, match="Did you mean 'adamw'"):
+        ox.create("adam_w")
+
+
+def test_an_update_step_is_refused_rather_than_ignored():
+    with pytest.raises(TypeError, match="update_step"):
+        type("Mine", (ox.Adam,), {"update_step": lambda *_: None})

@@ -1,0 +1,144 @@
+"""The project as a user meets it: installed, from the command line, and through its examples."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import table
+from helpers import ROOT, run_python, variable
+
+import keras_optx as ox
+from keras_optx.native import kernels, toolchain
+from keras_optx.native.cpu_source import cpu_source
+
+on_tensorflow = pytest.mark.only("tensorflow")
+WARNINGS_AS_ERRORS = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{toolchain.SOURCES}"]
+
+
+def _run(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def _last_number(output):
+    return float(re.findall(r"\d+\.\d+", output)[-1])
+
+
+@on_tensorflow
+def test_the_ops_compile_without_warnings():
+    import tensorflow as tf
+
+    flags = [flag.replace("-I", "-isystem", 1) for flag in tf.sysconfig.get_compile_flags()]
+    assert toolchain.find_compiler().run([str(toolchain.SOURCES / "ops.cc"), *WARNINGS_AS_ERRORS, *flags]) == ""
+
+
+@on_tensorflow
+def test_generated_kernels_compile_without_warnings(native, monkeypatch, tmp_path):
+    from keras_optx.native import tf_library
+
+    programs = set()
+    monkeypatch.setattr(tf_library, "kernel_address", lambda p: programs.add(p) or kernels.kernel_address(p))
+    weights, gradients = table.stream(sparse=table.SPARSE, steps=2)
+    for case in (table.OURS[7], table.OURS[-3], table.GUARDED[3], table.GUARDED[-2]):
+        table.train(case, weights, gradients, ["float32", "float64"] * 3)
+    assert len(programs) > 10
+    compiler = toolchain.find_compiler()
+    for index, program in enumerate(programs):
+        (tmp_path / "kernel.cc").write_text(cpu_source(program))
+        compiler.run([str(tmp_path / "kernel.cc"), *WARNINGS_AS_ERRORS, *compiler.flags_for_this_cpu[: index % 2]])
+
+
+@on_tensorflow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_runs_natively(source, tmp_path):
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    for name in ("keras_optx", "tf_ops"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        _run("-m", "build", "--no-isolation", cwd=copy)  # By way of the source distribution.
+        (requirement,) = copy.glob("dist/*-py3-none-any.whl")
+    else:
+        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Copy"]):
+            subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
+        requirement = f"git+{copy.as_uri()}"
+    _run("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, requirement)
+    shutil.rmtree(copy)
+    code = """import keras, keras_optx as ox
+from keras_optx.native.toolchain import SOURCES
+w, optimizer = keras.Variable([1.0]), ox.SGD(0.5)
+optimizer.apply([keras.ops.ones(1)], [w])
+print(SOURCES, optimizer.lowering, w.numpy())"""
+    assert _run("-c", code, cwd=tmp_path, PYTHONPATH=str(site)) == f"{site}/keras_optx/tf_ops native-cpu [0.5]\n"
+
+
+@on_tensorflow
+def test_info_says_why_and_builds_nothing(tmp_path):
+    assert re.search(r"lowering: +native-cpu", _run("-m", "keras_optx", "info", KERAS_OPTX_CACHE=str(tmp_path)))
+    assert not list(tmp_path.iterdir())
+    assert re.search(r"lowering: +xla.*`false` failed", _run("-m", "keras_optx", "info", CXX="false"))
+
+
+@pytest.mark.only("jax", "torch")
+def test_tensorflow_need_not_be_installed():
+    code = """
+        import sys
+        sys.modules["tensorflow"] = None
+        import helpers, keras_optx as ox
+        model = helpers.small_model()
+        model.compile(ox.AdamW(0.05), "mse")
+        losses = helpers.fit(model, 5).history["loss"]
+        print(losses[-1] < losses[0])
+    """
+    assert run_python(code) == "True\n"
+
+
+@on_tensorflow
+def test_a_strategy_is_refused_rather_than_wrong():
+    import tensorflow as tf
+
+    with tf.distribute.OneDeviceStrategy("CPU").scope(), pytest.raises(NotImplementedError, match="OneDeviceStrategy"):
+        ox.SGD().build([variable([1])])
+
+
+@pytest.mark.only("jax")
+def test_example_digits():
+    assert _last_number(_run("examples/digits.py")) > 0.95
+
+
+@pytest.mark.only("torch")
+def test_example_fine_tuning():
+    head_alone, unfrozen = map(float, re.findall(r"Test accuracy.*: (.*)", _run("examples/fine_tuning.py")))
+    assert head_alone < 0.95 < unfrozen
+
+
+# These need TensorFlow. They run in the shortest of the three test sessions.
+
+
+@pytest.mark.only("torch")
+def test_example_embeddings():
+    output = _run("examples/embeddings.py", "--rows=16384", "--epochs=3", KERAS_BACKEND="tensorflow")
+    accuracies = [float(line.split()[-1]) for line in output.splitlines()[2:]]
+    assert len(accuracies) == 3
+    assert min(accuracies) > 0.4  # There are eight topics.
+
+
+@pytest.mark.only("torch")
+def test_example_guarded_training(tmp_path):
+    output = _run("examples/guarded_training.py", tmp_path / "plot.png", KERAS_BACKEND="tensorflow")
+    stock, guarded = re.findall("final loss (.*)", output)
+    assert stock == "nan"
+    assert float(guarded) < 0.1
+    assert "Skipped steps: 3." in output
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+@pytest.mark.only("torch")
+def test_example_actor_critic():
+    assert _last_number(_run("examples/actor_critic.py", KERAS_BACKEND="tensorflow")) > 100  # Random play lasts 22.
