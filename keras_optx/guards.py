@@ -105,10 +105,6 @@ class Guard:
         watch.note_clip(scale < 1)
         return g * scale
 
-    def _clip(self, g: Value, watch: Watch, bound: Value) -> Value:
-        watch.note_clip(watch.norm(abs(g) > bound, math.inf, "variable"))
-        return limit(g, bound)
-
     def _skip(self, g: Value, watch: Watch, condition: Operand) -> Value:
         return watch.skip(g, either(condition, watch.non_finite(watch.raw_gradient, self.scope)), self.mode)
 
@@ -121,7 +117,8 @@ class ClipValue(Guard):
         super().__init__(limit=limit)
 
     def act(self, g: Value, watch: Watch) -> Value:
-        return self._clip(g, watch, watch.number("limit"))
+        watch.note_clip(watch.norm(g, math.inf, "variable") > watch.number("limit"))
+        return limit(g, watch.number("limit"))
 
 
 @_register
@@ -222,7 +219,9 @@ class ClipMoment(_MomentGuard):
     def act(self, g: Value, watch: Watch) -> Value:
         average, spoiled = self._observe(g, watch)
         bound, takes_part = self._limit(watch, where(spoiled, watch.average, average), watch.count + 1 - spoiled)
-        return self._clip(g, watch, where(takes_part, bound, abs(g)))
+        bound = where(takes_part, bound, abs(g))
+        watch.note_clip(watch.norm(abs(g) > bound, math.inf, "variable"))
+        return limit(g, bound)
 
 
 @_register

@@ -137,21 +137,26 @@ class Program:
         return any(self.per_row) or Level.ROW in self.levels
 
     @functools.cached_property
-    def idle_without_gradient(self) -> bool:
-        """Whether a row whose gradient is zero stays as it is and adds nothing to any norm."""
-        zero = -1
+    def _without_gradient(self) -> list[int]:
+        """For each node, the earliest that it is known to equal where the gradient is zero, or `_ZERO`."""
         same_as: list[int] = []
         for index, (op, inputs, argument) in enumerate(self.nodes):
-            known = [same_as[i] for i in inputs]
-            if op == "gradient" or (op == "constant" and argument == 0):
-                same_as.append(zero)
-            else:
-                same_as.append(_simplify_with_zeros(op, known, zero, otherwise=index))
+            is_zero = op == "gradient" or (op == "constant" and argument == 0)
+            same_as.append(_ZERO if is_zero else _simplify_with_zeros(op, [same_as[i] for i in inputs], index))
+        return same_as
+
+    def is_zero_without_gradient(self, node: int) -> bool:
+        return self._without_gradient[node] == _ZERO
+
+    @property
+    def idle_without_gradient(self) -> bool:
+        """Whether a row whose gradient is zero stays as it is and adds nothing to any norm."""
+        same_as = self._without_gradient
         unchanged = all(
-            same_as[node] != zero and self.nodes[same_as[node]] == Node("column", (), column)
+            same_as[node] != _ZERO and self.nodes[same_as[node]] == Node("column", (), column)
             for column, node in self.writes
         )
-        return unchanged and all(same_as[node] == zero for node, _ in self.norms)
+        return unchanged and all(self.is_zero_without_gradient(node) for node, _ in self.norms)
 
     def ancestors(self, roots: Iterable[int], level: Level) -> list[int]:
         """The nodes of one level that `roots` need, `roots` included, in order of evaluation."""
@@ -162,16 +167,19 @@ class Program:
         return [i for i in sorted(needed) if self.levels[i] == level]
 
 
-def _simplify_with_zeros(op: str, inputs: list[int], zero: int, otherwise: int) -> int:
-    if op == "multiply" and zero in inputs:
-        return zero
-    if op in ("divide", "negative", "abs", "sqrt", "limit", "row_mean") and inputs[0] == zero:
-        return zero
-    if op in ("add", "subtract") and inputs[1] == zero:
+_ZERO = -1
+
+
+def _simplify_with_zeros(op: str, inputs: list[int], otherwise: int) -> int:
+    if op == "multiply" and _ZERO in inputs:
+        return _ZERO
+    if op in ("divide", "negative", "abs", "sqrt", "limit", "row_mean") and inputs[0] == _ZERO:
+        return _ZERO
+    if op in ("add", "subtract") and inputs[1] == _ZERO:
         return inputs[0]
-    if op == "add" and inputs[0] == zero:
+    if op == "add" and inputs[0] == _ZERO:
         return inputs[1]
-    if op == "where" and (inputs[1] == inputs[2] or inputs[0] == zero):
+    if op == "where" and (inputs[1] == inputs[2] or inputs[0] == _ZERO):
         return inputs[2]
     return otherwise
 

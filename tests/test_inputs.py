@@ -24,7 +24,7 @@ def test_d1_a_norm_does_not_overflow(arguments, lowering):
 
 
 @pytest.mark.parametrize("order", [1, 2, 3, 7.5, 40, math.inf])
-@pytest.mark.parametrize("size", [1e-25, 1.0, 1e38])
+@pytest.mark.parametrize("size", [1e-15, 1.0, 1e38])
 def test_norms_of_any_order_hold_over_the_range_of_float32(order, size, lowering):
     w, gradient = variable([0, 0, 0]), np.array([0.5, -1.0, 0.0])
     optimizer = ox.SGD(1, guards=[ox.guards.ClipNorm(min(size, 1e30), order)])

@@ -89,7 +89,7 @@ class Pass {
   static constexpr int64_t kPaddedBlockElements = 1 << 12;
   static constexpr int64_t kCacheLine = 64;
   static constexpr int64_t kPrefetchBytes = 512;
-  static constexpr int64_t kPrefetchDistance = 8;
+  static constexpr int64_t kPrefetchDistance = 16;
 
   // A range of rows or, for `kListed`, of entries in the row order.
   struct Task {
@@ -137,8 +137,11 @@ class Pass {
     RunRows(task, task.begin, task.end - task.begin, gradient, norms);
   }
 
-  static void Prefetch(const char* start, int64_t bytes) {
-    for (int64_t i = 0; i < std::min(bytes, kPrefetchBytes); i += kCacheLine) __builtin_prefetch(start + i);
+  // Inlined by force: GCC may drop a call to a function that only prefetches.
+  __attribute__((always_inline)) static void Prefetch(const char* start, int64_t bytes) {
+    for (int64_t i = 0; i < std::min(bytes, kPrefetchBytes); i += kCacheLine) {
+      __builtin_prefetch(start + i, /*rw=*/0, /*locality=*/1);
+    }
   }
 
   void RunListed(const Task& task, char* scratch, double* norms) const {
@@ -150,8 +153,8 @@ class Pass {
       end = order.EndOfRun(begin);
       // Rows lie far apart, so the time goes in waiting for them unless several are on their way.
       for (; fetched < std::min(end + kPrefetchDistance, task.end); ++fetched) {
-        if (fetched > task.begin && order.rows[fetched] == order.rows[fetched - 1]) continue;
         Prefetch(operand.gradient + order.positions[fetched] * row_bytes, row_bytes);
+        if (fetched > task.begin && order.rows[fetched] == order.rows[fetched - 1]) continue;
         for (int c = 0; c < kernel_.column_count; ++c) {
           if (kernel_.writes(c)) Prefetch(RowOf(operand, c, order.rows[fetched]), kernel_.per_row(c) ? 1 : row_bytes);
         }

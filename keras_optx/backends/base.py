@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -44,26 +43,6 @@ class Backend(abc.ABC):
         result = self.functions[op](*inputs)
         return self.cast(result, self.dtype_of(inputs[0])) if op in _CONDITIONS else result
 
-    def norm(self, x: Tensor, order: float, axis: int | None = None) -> Tensor:
-        """A norm in `scalar_dtype` that overflows only if its result does."""
-        if 0 in tuple(x.shape):
-            return self.cast(self.sum(x, axis), self.scalar_dtype)
-        if order == 2 and self.scalar_dtype == "float64":
-            wide = self.cast(x, "float64")
-            return self.apply("sqrt", self.sum(wide * wide, axis))
-        size = abs(self.cast(x, self.scalar_dtype))
-        if order == 1:
-            return self.sum(size, axis)
-        largest = self.max(size, axis)
-        if math.isinf(order):
-            return largest
-        where, one = self.functions["where"], self.constant(1, self.scalar_dtype)
-        unit = where((largest > 0) & (largest < math.inf), largest, one)
-        each = unit if axis is None else self.reshape(unit, (-1, 1))
-        # XLA divides by multiplying with the reciprocal, which for a huge number is flushed to zero.
-        shares = where(each > 1e30, size * 2.0**-30, size) / where(each > 1e30, each * 2.0**-30, each)
-        return unit * self.sum(shares**order, axis) ** (1 / order)
-
     def constant(self, value: Any, dtype: str) -> Tensor:
         return keras.ops.convert_to_tensor(np.asarray(value, dtype), dtype)
 
@@ -93,8 +72,8 @@ class Backend(abc.ABC):
     def broadcast_like(self, x: Tensor, model: Tensor) -> Tensor:
         return self.broadcast(x, model.shape)
 
-    def stack(self, parts: Sequence[Tensor]) -> Tensor:
-        return self.functions["stack"](list(parts))
+    def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return self.functions["stack"](list(parts), axis)
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         return parts[0] if len(parts) == 1 else self.functions["concatenate"](list(parts), 0)
@@ -181,6 +160,13 @@ class Backend(abc.ABC):
         """Runs `action`, which reads and writes `variables`, if `condition` holds."""
         if condition:
             action()
+
+    def is_cpu_only(self) -> bool:
+        """Whether branching on a value is free, with no device to wait for."""
+        return False
+
+    def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        return then() if condition else otherwise()
 
     def check_context(self) -> None:  # noqa: B027 - most backends can step anywhere.
         """Raises if a step cannot give the right result where it is being called."""

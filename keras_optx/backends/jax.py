@@ -72,6 +72,12 @@ class JaxBackend(Backend):
         # JAX does not say when it drops a trace, so one is taken to last for ever.
         return self if any(isinstance(x, jax.core.Tracer) for x in tensors) else None
 
+    def is_cpu_only(self) -> bool:
+        return jax.default_backend() == "cpu"
+
+    def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        return jax.lax.cond(condition, then, otherwise)
+
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
         jitted = jax.jit(_pure(step, variables))
         return lambda *arguments: _assign(variables, jitted([v.value for v in variables], *arguments))

@@ -189,6 +189,12 @@ class TensorFlowBackend(Backend):
     def when(self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
         tf.cond(condition, action, lambda: None)
 
+    def is_cpu_only(self) -> bool:
+        return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+
+    def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+        return tf.cond(condition, then, otherwise)
+
     def check_context(self) -> None:
         if tf.distribute.has_strategy():
             name = type(tf.distribute.get_strategy()).__name__

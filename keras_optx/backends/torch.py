@@ -73,6 +73,9 @@ class TorchBackend(Backend):
             gradients = torch.autograd.grad(scale(loss).sum(), [v.value for v in variables], allow_unused=True)
         return loss.detach(), gradients, variables
 
+    def is_cpu_only(self) -> bool:
+        return not torch.accelerator.is_available()
+
     def untraced(self, function: Function) -> Function:
         plain = torch.no_grad()(function)
 

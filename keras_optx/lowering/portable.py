@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_optx.backends import Rows, Tensor, Variable, backend
 from keras_optx.backends.base import StepFunction
+from keras_optx.lowering import norms
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 from keras_optx.program import Level, Program
 
@@ -45,101 +46,140 @@ def evaluate_uniform(program: Program, roots: Iterable[int], scalars: Sequence[T
     return values
 
 
+class _Measure(NamedTuple):
+    """A norm, rearranged so that XLA reads the tensor itself. On a CPU it would store a product first."""
+
+    node: int
+    order: float
+    factors: Sequence[int]
+    tests_finite: bool
+
+    @classmethod
+    def of(cls, program: Program, node: int, order: float) -> "_Measure":
+        op, inputs, _ = program.nodes[node]
+        tests_finite = op == "subtract" and inputs[0] == inputs[1] and program.levels[node] > Level.UNIFORM
+        node, factors = inputs[0] if tests_finite else node, []
+        while program.nodes[node].op == "multiply" and program.levels[node] > Level.UNIFORM:
+            tensor, factor = program.nodes[node].inputs
+            if program.levels[factor] > Level.UNIFORM:
+                break
+            node, factors = tensor, [*factors, factor]
+        return cls(node, order, factors, tests_finite)
+
+    def take(self, tensors: Sequence[Tensor]) -> Tensor:
+        return norms.nan_unless_finite(tensors) if self.tests_finite else norms.of_each(tensors, self.order)
+
+
 def _run(job: Job, gradients: Sequence[Any], scalars: Sequence[Tensor]) -> list[Tensor]:
     program, count = job.program, len(job.columns)
     uniform = evaluate_uniform(program, program.hoisted, scalars)
+
+    def own_part(value: Tensor) -> Tensor:
+        return value if len(value.shape) == 0 else value[job.first : job.first + count]
+
     each: dict[int, Sequence[Tensor]] = {}
     for index in program.hoisted:
-        value = backend.cast(uniform[index], program.dtype)
-        is_shared = len(value.shape) == 0
-        each[index] = [value] * count if is_shared else backend.unstack(value[job.first : job.first + count])
-    norms = []
+        value = own_part(backend.cast(uniform[index], program.dtype))
+        each[index] = [value] * count if len(value.shape) == 0 else backend.unstack(value)
+    measures = [_Measure.of(program, node, order) for node, order in program.norms]
+    visits = []
     for i, columns in enumerate(job.columns):
-        visitor = _Visitor(job, columns, {index: values[i] for index, values in each.items()})
-        norms.append(visitor.visit(gradients[i] if program.reads_gradient else None))
-    return [backend.stack(per_variable) for per_variable in zip(*norms, strict=True)]
+        visitor = _Visitor(job, columns, {index: values[i] for index, values in each.items()}, measures)
+        visits.append(visitor.visit(gradients[i] if program.reads_gradient else None))
+    results = []
+    for k, measure in enumerate(measures):
+        parts = [measure.take([measured[k] for measured in part]) for part in zip(*visits, strict=True)]
+        result = parts[0] if len(parts) == 1 else norms.pool(backend.stack(parts, axis=1), measure.order)
+        for factor in measure.factors:
+            result = result * abs(own_part(uniform[factor]))
+        results.append(result)
+    return results
 
 
 class _Visitor:
-    """Runs a job on one variable."""
+    """Runs a job's writes on one variable."""
 
-    def __init__(self, job: Job, columns: Sequence[Variable], uniforms: Mapping[int, Tensor]) -> None:
+    def __init__(
+        self, job: Job, columns: Sequence[Variable], uniforms: Mapping[int, Tensor], measures: Sequence[_Measure]
+    ) -> None:
         self._job = job
         self._program = job.program
         self._columns = columns
         self._uniforms = uniforms
+        self._measures = measures
         self._shape = tuple(columns[0].shape)
-        self._read = functools.cache(lambda column: backend.read(columns[column]))
 
-    def visit(self, gradient: Any) -> list[Tensor]:
+    def visit(self, gradient: Any) -> list[list[Tensor]]:
+        """For each set of rows that it visits, the tensors that are to be measured."""
+        visit, dtype = self._job.visit, self._program.dtype
         if math.prod(self._shape) == 0:
-            return [backend.constant(0, backend.scalar_dtype) for _ in self._program.norms]
-        if self._job.visit in (Visit.LISTED, Visit.PADDED):
-            return self._visit_sparse(gradient)
-        written, measured = self._evaluate(gradient, self._read)
-        marks = self._read(self._job.mark_column) if self._job.visit == Visit.MARKED else None
-        if marks is not None:
-            written = {c: self._where_rows(marks, new, self._read(c)) for c, new in written.items()}
-        norms = self._norms(measured, marks)
+            return [[self._zero() for _ in self._measures]] * (2 if visit == Visit.PADDED else 1)
+        if visit == Visit.DENSE:
+            return [self._visit_all(gradient)]
+        if visit == Visit.MARKED:
+            return [self._visit_all(None, backend.read(self._columns[self._job.mark_column]) * 1)]
+        listed = self._visit_listed(gradient)
+        if visit == Visit.LISTED:
+            return [listed]
+        # In this order, XLA updates the table in place. In the other, it makes copies.
+        ones = backend.full(self._shape[:1], 1, dtype)
+        others = self._visit_all(self._zero(), backend.scatter(ones, gradient.indices, backend.cast(gradient.indices * 0, dtype)))
+        is_zero = [self._program.is_zero_without_gradient(measure.node) for measure in self._measures]
+        return [listed, [self._zero() if zero else x for zero, x in zip(is_zero, others, strict=True)]]
+
+    def _visit_all(self, gradient: Tensor, marks: Tensor = None) -> list[Tensor]:
+        read = functools.cache(lambda column: backend.read(self._columns[column]))
+        written, measured = self._evaluate(gradient, read, marks)
         for column, new in written.items():
             backend.write(self._columns[column], new)
-        return norms
+        return measured if marks is None else [self._where_rows(marks, x, self._zero()) for x in measured]
 
-    def _visit_sparse(self, gradient: Rows) -> list[Tensor]:
-        indices, dtype = gradient.indices, self._program.dtype
-        gather = functools.cache(lambda column: backend.gather(self._read(column), indices))
-        rows, measured = self._evaluate(gradient.values, gather)
-        norms = self._norms(measured, backend.cast(indices < self._shape[0], dtype))
-        if self._job.visit == Visit.LISTED:
-            for column, new in rows.items():
-                backend.write_rows(self._columns[column], indices, new)
-            return norms
-        # The whole table takes a step with a zero gradient, and the listed rows are then put right.
-        tables, measured = self._evaluate(backend.constant(0, dtype), self._read)
-        if norms:
-            ones = backend.broadcast(backend.constant(1, dtype), self._shape[:1])
-            unlisted = backend.scatter(ones, indices, backend.cast(indices * 0, dtype))
-            parts = zip(norms, self._norms(measured, unlisted), self._program.norms, strict=True)
-            norms = [backend.norm(backend.stack([a, b]), order) for a, b, (_, order) in parts]
-        for column, table in tables.items():
-            backend.write(self._columns[column], backend.scatter(table, indices, rows[column]))
-        return norms
+    def _visit_listed(self, gradient: Rows) -> list[Tensor]:
+        gather = functools.cache(lambda column: backend.gather(backend.read(self._columns[column]), gradient.indices))
+        written, measured = self._evaluate(gradient.values, gather, None)
+        for column, new in written.items():
+            backend.write_rows(self._columns[column], gradient.indices, new)
+        is_valid = backend.cast(gradient.indices < self._shape[0], self._program.dtype)
+        return [self._where_rows(is_valid, x, self._zero()) for x in measured]
 
-    def _evaluate(self, gradient: Tensor, read: Any) -> tuple[dict[int, Tensor], list[Tensor]]:
-        """The new content of each written column, and the tensors to be measured."""
-        program, values = self._program, dict(self._uniforms)
-        for index, (op, inputs, argument) in enumerate(program.nodes):
-            if program.levels[index] == Level.UNIFORM:
-                continue
-            if op == "gradient":
-                values[index] = gradient
-            elif op == "column":
-                values[index] = self._along_rows(read(argument)) if program.per_row[argument] else read(argument)
-            elif op == "row_mean":
-                total = backend.sum(self._like(values[inputs[0]], read, 0), tuple(range(1, len(self._shape))))
-                values[index] = self._along_rows(total / math.prod(self._shape[1:]))
-            else:
-                values[index] = backend.apply(op, *(values[i] for i in inputs))
-        written = {}
-        for column, node in program.writes:
-            # On PyTorch a column that is merely read is the variable's own memory, which is about to change.
-            new = values[node] * 1 if program.nodes[node].op == "column" else values[node]
-            if program.per_row[column] and len(new.shape) > 1:
-                new = backend.reshape(new, (-1,))
-            written[column] = self._like(new, read, column)
-        return written, [self._like(values[node], read, 0) for node, _ in program.norms]
+    def _evaluate(
+        self, gradient: Tensor, read: Callable[[int], Tensor], marks: Tensor
+    ) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """The new content of each written column, in the marked rows, and the tensors to be measured."""
+        program, values, written = self._program, dict(self._uniforms), {}
+        for index, (op, _, _) in enumerate(program.nodes):
+            if program.levels[index] > Level.UNIFORM:
+                values[index] = self._value_of(index, values, gradient, read)
+            if op == "column" and index in program.results and program.writes:
+                values[index] = values[index] * 1  # On PyTorch it is the variable's own memory, about to change.
+            for column in (column for column, node in program.writes if node == index):
+                new = values[index]
+                new = backend.reshape(new, (-1,)) if program.per_row[column] and len(new.shape) > 1 else new
+                new = backend.broadcast_like(new, read(column))
+                written[column] = new if marks is None else self._where_rows(marks, new, read(column))
+                if program.levels[index] == Level.ELEMENT:
+                    # What follows reads the stored value, so that XLA need not keep the old one beside it.
+                    values[index] = written[column]
+        return written, [backend.broadcast_like(values[measure.node], read(0)) for measure in self._measures]
 
-    def _like(self, x: Tensor, read: Any, column: int) -> Tensor:
-        return backend.broadcast_like(x, read(column))
+    def _value_of(
+        self, index: int, values: Mapping[int, Tensor], gradient: Tensor, read: Callable[[int], Tensor]
+    ) -> Tensor:
+        op, inputs, argument = self._program.nodes[index]
+        if op == "gradient":
+            return gradient
+        if op == "column":
+            return self._along_rows(read(argument)) if self._program.per_row[argument] else read(argument)
+        if op == "row_mean":
+            total = backend.sum(backend.broadcast_like(values[inputs[0]], read(0)), tuple(range(1, len(self._shape))))
+            return self._along_rows(total / math.prod(self._shape[1:]))
+        return backend.apply(op, *(values[i] for i in inputs))
+
+    def _zero(self) -> Tensor:
+        return backend.constant(0, self._program.dtype)
 
     def _along_rows(self, x: Tensor) -> Tensor:
         return x if len(self._shape) < 2 else backend.reshape(x, (-1,) + (1,) * (len(self._shape) - 1))
 
     def _where_rows(self, marks: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
         return backend.apply("where", self._along_rows(marks) if len(then.shape) > 1 else marks, then, otherwise)
-
-    def _norms(self, measured: Sequence[Tensor], marks: Tensor | None) -> list[Tensor]:
-        if marks is not None and measured:
-            zero = backend.constant(0, self._program.dtype)
-            measured = [self._where_rows(marks, x, zero) for x in measured]
-        return [backend.norm(x, order) for x, (_, order) in zip(measured, self._program.norms, strict=True)]

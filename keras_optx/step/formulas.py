@@ -76,9 +76,10 @@ class Slots:
 
     _declared: dict[str, Column]
     _writes: dict[Column, Operand]
+    _held: Operand
 
-    def __init__(self, declared: Sequence[Column]) -> None:
-        vars(self).update(_declared={slot.name: slot for slot in declared}, _writes={})
+    def __init__(self, declared: Sequence[Column], held: Operand) -> None:
+        vars(self).update(_declared={slot.name: slot for slot in declared}, _writes={}, _held=held)
 
     def _column(self, name: str) -> Column:
         if name not in self._declared:
@@ -90,7 +91,8 @@ class Slots:
         return e.as_value(self._writes.get(column, e.column(column)))
 
     def __setattr__(self, name: str, value: Operand) -> None:
-        self._writes[self._column(name)] = value
+        # Held back here and not at the end: the rule then reads what is stored, and XLA updates in place.
+        self._writes.update(_unless(self._held, {self._column(name): value}))
 
 
 Rule = Callable[[Value, Value, Slots, Hyperparameters], Value]
@@ -130,7 +132,8 @@ class _Inspection:
 
     def non_finite(self, x: Value, scope: str) -> Value:
         stage = "raw" if x is self.raw_gradient else self._name
-        return e.norm(where(e.isfinite(x), 0.0, 1.0), Norm(f"{stage}.non_finite.{scope}", math.inf, scope))
+        # `x - x` is 0 where `x` is finite, and NaN elsewhere.
+        return 1 - e.isfinite(e.norm(x - x, Norm(f"{stage}.non_finite.{scope}", math.inf, scope)))
 
     def keep(self, average: Value, unless: Value) -> None:
         unless = either(self._idle, unless)
@@ -231,7 +234,7 @@ class Formulas:
         return g
 
     def _move(self, g: Value, h: Hyperparameters, held: Operand, formula: Formula) -> None:
-        w, state = e.column(WEIGHT), Slots(self._slots)
+        w, state = e.column(WEIGHT), Slots(self._slots, held)
         if h.l2 is not None:
             g = g + h.l2 * w
         if h.weight_decay is None:
@@ -239,12 +242,12 @@ class Formulas:
         else:
             decay = w * (h.weight_decay * h.learning_rate if h.weight_decay_mode == "scaled" else h.weight_decay)
             step = decay + self._rule(g, w - decay, state, h)
-        writes = {**state._writes, WEIGHT: w - h.update_scale * step}
+        writes = state._writes | _unless(held, {WEIGHT: w - h.update_scale * step})
         if h.use_ema and formula.touched_rows_only:
             formula.then_on_all_rows = _unless(held, _average(w, h))
         elif h.use_ema:
-            writes |= _average(e.as_value(writes[WEIGHT]), h)
-        formula.writes |= _unless(held, writes)
+            writes |= _unless(held, _average(e.as_value(writes[WEIGHT]), h))
+        formula.writes |= writes
 
 
 def _scaled_gradient() -> Value:

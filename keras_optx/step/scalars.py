@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_optx.backends import Tensor, backend
 from keras_optx.expression import Norm, complement_name
+from keras_optx.lowering import norms
 from keras_optx.step import formulas
 from keras_optx.store import Store
 
@@ -60,10 +61,10 @@ class Scalars:
         if norm.scope == "variable":
             pooled = per_variable
         elif norm.scope == "global" or len(rows) == 1:
-            pooled = backend.norm(per_variable, norm.order)
+            pooled = norms.pool(per_variable, norm.order)
         else:
             members = self._constant(np.equal.outer(rows, self._rows))
-            per_group = backend.norm(backend.apply("where", members, per_variable, members), norm.order, axis=1)
+            per_group = norms.pool(backend.apply("where", members, per_variable, members), norm.order)
             pooled = backend.take(per_group, np.searchsorted(rows, self._rows).tolist())
         self._values[norm.label] = pooled
 
