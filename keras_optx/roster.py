@@ -1,14 +1,14 @@
 """Which variables an optimizer trains, in which group, and with which slots."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_optx import keras_internals, tracer
+from keras_optx import keras_internals
 from keras_optx.backends import Variable, backend
-from keras_optx.expression import WEIGHT, Column
+from keras_optx.expression import Column
 from keras_optx.groups import Group, Groups
 from keras_optx.selection import Selection, path_of
 from keras_optx.settings import Settings, Structure
@@ -115,20 +115,10 @@ class Roster:
 
     def needs(self, entries: Sequence[Entry]) -> tuple[list[Sequence[Column]], list[str]]:
         """The slots of each entry, and the counters, that the settings call for."""
-        found: dict[Recipe, Sequence[Column]] = {}
-        counters: dict[str, None] = {}
         recipes = [self.recipe(entry) for entry in entries]
-        for recipe in dict.fromkeys(recipes):
-            found[recipe] = self._slots_of(recipe, counters.update)
-        return [found[recipe] for recipe in recipes], sorted(counters, reverse=True)
-
-    def _slots_of(self, recipe: Recipe, note_counters: Callable[[dict[str, None]], None]) -> list[Column]:
-        source = "averaged" if recipe.option("gradient_accumulation_steps") else "given"
-        formula = self._formulas.update(recipe, "summed" if recipe.option("manual_accumulation") else source)
-        note_counters(dict.fromkeys(formula.increments))
-        writes = formula.writes | formula.then_on_all_rows
-        read = {value.argument for value in tracer.walk(writes.values()) if value.op == "column"}
-        return sorted((writes.keys() | read) - {WEIGHT}, key=self._formulas.slot_order)
+        needs = {recipe: self._formulas.state_of(recipe) for recipe in dict.fromkeys(recipes)}
+        counters = {counter for _, own in needs.values() for counter in own}
+        return [needs[recipe][0] for recipe in recipes], sorted(counters, reverse=True)
 
     def allocate(self) -> None:
         """Creates whatever state is needed and missing."""

@@ -5,7 +5,7 @@ import contextlib
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, policy, small_model, snapshot, variable
+from helpers import BACKEND, apply, assert_same_bits, fit, small_model, snapshot, variable
 
 import keras_optx as ox
 

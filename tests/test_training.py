@@ -4,8 +4,6 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
-    BACKEND,
-    LOWERINGS,
     apply,
     assert_close,
     assert_same_bits,

@@ -156,7 +156,7 @@ class Backend(abc.ABC):
         """`step`, which reads and writes `variables`, jitted if the backend can."""
         return step
 
-    def when(self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+    def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
         """Runs `action`, which reads and writes `variables`, if `condition` holds."""
         if condition:
             action()

@@ -82,14 +82,14 @@ class JaxBackend(Backend):
         jitted = jax.jit(_pure(step, variables))
         return lambda *arguments: _assign(variables, jitted([v.value for v in variables], *arguments))
 
-    def when(self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
+    def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
         if not isinstance(condition, jax.core.Tracer):
             return super().when(condition, action, variables)
         values = [v.value for v in variables]
         _assign(variables, jax.lax.cond(condition, _pure(action, variables), lambda same: same, values))
 
 
-def _pure(action: Callable[..., None], variables: Sequence[Variable]) -> Callable[..., list[Tensor]]:
+def _pure(action: Callable[..., Any], variables: Sequence[Variable]) -> Callable[..., list[Tensor]]:
     def optimizer_step(values: list[Tensor], *arguments: Any) -> list[Tensor]:
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
             action(*arguments)

@@ -186,8 +186,11 @@ class TensorFlowBackend(Backend):
 
         return run
 
-    def when(self, condition: Tensor, action: Callable[[], None], variables: Sequence[Variable]) -> None:
-        tf.cond(condition, action, lambda: None)
+    def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
+        def for_effect() -> None:
+            action()
+
+        tf.cond(condition, for_effect, lambda: None)
 
     def is_cpu_only(self) -> bool:
         return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())

@@ -123,7 +123,9 @@ class _Visitor:
             return [listed]
         # In this order, XLA updates the table in place. In the other, it makes copies.
         ones = backend.full(self._shape[:1], 1, dtype)
-        others = self._visit_all(self._zero(), backend.scatter(ones, gradient.indices, backend.cast(gradient.indices * 0, dtype)))
+        others = self._visit_all(
+            self._zero(), backend.scatter(ones, gradient.indices, backend.cast(gradient.indices * 0, dtype))
+        )
         is_zero = [self._program.is_zero_without_gradient(measure.node) for measure in self._measures]
         return [listed, [self._zero() if zero else x for zero, x in zip(is_zero, others, strict=True)]]
 

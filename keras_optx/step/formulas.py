@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_optx import expression as e
+from keras_optx import tracer
 from keras_optx.expression import WEIGHT, Column, Hyperparameter, Norm, Operand, Value, either, where
 from keras_optx.guards import Guard
 from keras_optx.settings import FOLLOWS_RATE_VARIABLE, ROUNDED_RATE, Structure
@@ -160,9 +161,17 @@ class Formulas:
         self._numbers = numbers
         self._guards = guards
 
-    def slot_order(self, slot: Column) -> tuple[int, str]:
+    def state_of(self, recipe: Recipe) -> tuple[list[Column], set[str]]:
+        """The slots, in the order in which they are listed, and the counters that a variable's steps use."""
+        manual = recipe.option("manual_accumulation")
+        formulas = [self.update(recipe, "given")]
+        if manual or recipe.option("gradient_accumulation_steps"):
+            formulas.append(self.clear(recipe, manual))
+        writes = {k: v for formula in formulas for k, v in (formula.writes | formula.then_on_all_rows).items()}
+        read = {value.argument for value in tracer.walk(writes.values()) if value.op == "column"}
         order = [*self._slots, AVERAGE, ACCUMULATOR, TOUCHED]
-        return (order.index(slot) if slot in order else len(order), slot.name)
+        slots = sorted((writes.keys() | read) - {WEIGHT}, key=lambda c: ((*order, c).index(c), c.name))
+        return slots, {counter for formula in formulas for counter in formula.increments}
 
     def accumulate(self, recipe: Recipe, manual: bool) -> Formula:
         total = e.column(ACCUMULATOR)
@@ -204,10 +213,6 @@ class Formulas:
         else:
             formula.touched_rows_only = h.lazy and (recipe.sparse or source != "given")
             self._move(g, h, held, formula)
-        if source != "given":
-            cleared = self.clear(recipe, manual=source == "summed")
-            formula.writes |= cleared.writes
-            formula.increments |= cleared.increments
         return formula
 
     def _inspect(self, raw: Value, h: Hyperparameters, inspection: _Inspection) -> Value:

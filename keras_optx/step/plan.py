@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Tensor, backend
 from keras_optx.lowering import Lowering, Target
-from keras_optx.step.formulas import Formula, Formulas, Recipe
+from keras_optx.step.formulas import UPDATES, Formula, Formulas, Recipe
 from keras_optx.step.phase import Batch, Phase
 from keras_optx.step.scalars import Sources
 from keras_optx.store import Entry
@@ -48,14 +48,15 @@ class Plan:
         if self._is_periodic:
             self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=False))
             self._update = phase(members, lambda recipe: formulas.update(recipe, "averaged"))
-            self._clear = phase(absent, lambda recipe: formulas.clear(recipe, manual=False))
+            self._clear = phase([*members, *absent], lambda recipe: formulas.clear(recipe, manual=False))
         elif action is Action.ACCUMULATE:
             self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=True))
-        elif action is Action.ZERO_GRAD:
-            self._clear = phase(members, lambda recipe: formulas.clear(recipe, manual=True))
+        elif action is Action.APPLY:
+            self._update = phase(members, lambda recipe: formulas.update(recipe, "given"))
         else:
-            source = "given" if action is Action.APPLY else "summed"
-            self._update = phase(members, lambda recipe: formulas.update(recipe, source))
+            self._clear = phase(members, lambda recipe: formulas.clear(recipe, manual=True))
+            if action is Action.STEP:
+                self._update = phase(members, lambda recipe: formulas.update(recipe, "summed"))
 
         entries = [entry for entry, _ in (*members, *absent)]
         self._variables = [
@@ -74,18 +75,21 @@ class Plan:
         with self._lowering.checked(gradients, self._targets[: len(gradients)]) as gradients:
             if self._accumulate:
                 self._accumulate.run(gradients, scheduled)
+            is_due = True
             if self._is_periodic:
                 is_due = (backend.read(iterations) + 1) % self._sources.micro_batches == 0
-                backend.when(is_due, lambda: self._finish([], scheduled), self._variables)
+                backend.when(is_due, lambda: self._run_update([], scheduled), self._variables)
             else:
-                self._finish(gradients, scheduled)
+                self._run_update(gradients, scheduled)
+            if clear := self._clear:
+                # Always true. XLA clears in place only if it can see that the update has finished reading.
+                has_updated = self._sources.store.counters[UPDATES].read([self.members[0].entry.index])[0] >= 0
+                backend.when(has_updated & is_due, lambda: clear.run([], scheduled), self._variables)
             if self._ticks:
                 backend.write(iterations, backend.read(iterations) + 1)
 
-    def _finish(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
+    def _run_update(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
         store = self._sources.store
-        if self._clear:
-            self._clear.run([], scheduled)
         if not self._update:
             return
         reports, scalars = self._update.run(gradients, scheduled)
