@@ -6,6 +6,7 @@ others wait, so that a machine whose speed drifts treats them alike.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -62,6 +63,10 @@ def _fit(model, mode):
     return _rows(label, f"fit-{model}", f"optx:adam:{mode}", ("Keras", f"keras:adam:{mode}", 1.0))
 
 
+def _on_torch(label, workload, recipe, *peers):
+    return _rows(f"{label}, {workload}, PyTorch backend", workload, f"optx:{recipe}:torch", *peers)
+
+
 def _feature(label, recipe, target):
     return Row(f"{label} / plain Adam", f"resnet50 optx:{recipe}:graph", "resnet50 optx:adam:graph", target)
 
@@ -107,6 +112,11 @@ SUITES = {
         [Row("lazy Adam, 10M rows / 1M rows", "sparse-x10 optx:lazy:graph", "sparse optx:lazy:graph", 1 / 1.5)],
         _rows("fit, recommender, lazy", "fit-recommender", "optx:lazy:graph", ("Keras", "keras:adam:graph", 25.0)),
     ],
+    "torch": [
+        _on_torch("Adam", "resnet50", "adam", ("PyTorch fused", "torch:adam:-", 1.0), ("Keras", "keras:adam:torch")),
+        _on_torch("Adam", "bert", "adam", ("PyTorch fused", "torch:adam:-", 1.0)),
+        _on_torch("Adam", "small", "adam", ("PyTorch fused", "torch:adam:-"), ("Keras", "keras:adam:torch")),
+    ],
     "features": [
         [
             _feature("50 groups", "groups", 1 / 1.05),
@@ -118,12 +128,36 @@ SUITES = {
     ],
 }
 
+_FULL = "AdamW + clip + average"
+GPU_SUITES = {
+    "gpu-torch": [
+        _on_torch(
+            "Adam",
+            "bert",
+            "adam",
+            ("a copy of as many bytes", "torch:copy:-", 0.9),
+            ("PyTorch fused", "torch:adam:-", 1.0),
+            ("Keras, JAX", "keras:adam:jax", 1.0),
+        ),
+        *(_on_torch(_FULL, name, "full", ("PyTorch", "torch:full:-", 1.3)) for name in ("bert", "resnet50")),
+        *(_on_torch("Adam", name, "adam", ("Keras", "keras:adam:torch", 3.0)) for name in ("resnet50", "small")),
+        _on_torch("lazy Adam", "sparse", "lazy", ("PyTorch SparseAdam", "torch:lazy:-", 5.0)),
+    ],
+    "gpu-tensorflow": [
+        _rows("Adam, bert", "bert", "optx:adam:graph", ("Keras, XLA", "keras:adam:xla", 1.0)),
+        _rows("lazy Adam", "sparse", "optx:lazy:graph", ("Keras, XLA", "keras:adam:xla")),
+    ],
+}
+_SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+
 
 class Contestant:
-    def __init__(self, name):
+    def __init__(self, name, environment):
         command = [sys.executable, str(Path(__file__).with_name("worker.py")), *name.split()]
         self._name = name
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+        )
         self.figures = {"first": [self._answer()], "step": []}
         self.peak_bytes = 0
 
@@ -142,8 +176,13 @@ class Contestant:
         return json.loads(line)
 
 
-def run_heat(rows, rounds):
-    contestants = {name: Contestant(name) for name in dict.fromkeys(n for row in rows for n in (row.ours, row.peer))}
+def run_heat(rows, rounds, on_gpu):
+    environment = os.environ | (_SHARE_THE_GPU if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
+    for name in {row.ours for row in rows if row.figure == "first"}:
+        Contestant(name, environment).stop()  # Fills the build cache.
+    contestants = {
+        name: Contestant(name, environment) for name in dict.fromkeys(n for row in rows for n in (row.ours, row.peer))
+    }
     for _ in range(rounds):
         for contestant in contestants.values():
             contestant.burst()
@@ -159,19 +198,21 @@ def run_heat(rows, rounds):
 
 
 def main():
+    known = SUITES | GPU_SUITES
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of: {', '.join(known)} (default: all on the CPU)"
+    )
     parser.add_argument("--only", default="", help="run the heats that have this text in a row's label")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - SUITES.keys():
+    if unknown := set(arguments.suites) - known.keys():
         parser.error(f"no such suite: {', '.join(unknown)}")
-    subprocess.run([sys.executable, "-m", "keras_optx", "build"], check=True, stdout=subprocess.DEVNULL)
     print("| Ours / peer | Ours, ms | Peer, ms | Speed-up | Target | Peak memory, GiB |\n|---|--:|--:|--:|---|--:|")
     for suite in arguments.suites or SUITES:
-        for rows in SUITES[suite]:
+        for rows in known[suite]:
             if any(arguments.only in row.label for row in rows):
-                run_heat(rows, arguments.rounds)
+                run_heat(rows, arguments.rounds, on_gpu=suite in GPU_SUITES)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,25 @@
-"""The things that are timed. Each builder returns a function that takes one step and waits for it."""
+"""The things that are timed. Each builder returns a function that starts one step."""
 
+import functools
 import itertools
+import math
+import sys
 
 import numpy as np
 from workloads import IDS_PER_BATCH, SHAPES, TABLE_WIDTH, skewed_ids
 
 _random = np.random.default_rng(0)
+
+
+_WAITS = []
+
+
+def wait():
+    """Returns once the steps that were started have run."""
+    for function in _WAITS:
+        function()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def _normal(shape):
@@ -19,11 +33,17 @@ def _id_batches(workload):
 def torch_step(workload, recipe):
     import torch
 
+    def tensor(values):
+        return torch.from_numpy(values).to("cuda" if torch.cuda.is_available() else "cpu")
+
     shapes = SHAPES[workload]
-    weights = [torch.nn.Parameter(torch.from_numpy(_normal(shape))) for shape in shapes]
+    if recipe == "copy":  # Adam's 28 bytes a parameter, half read and half written.
+        source = tensor(np.zeros(14 * sum(map(math.prod, shapes)) // 4, np.float32))
+        return functools.partial(torch.empty_like(source).copy_, source)
+    weights = [torch.nn.Parameter(tensor(_normal(shape))) for shape in shapes]
     if workload.startswith("sparse"):
-        optimizer, values = torch.optim.SparseAdam(weights), torch.from_numpy(_normal((IDS_PER_BATCH, TABLE_WIDTH)))
-        batches = itertools.cycle([torch.from_numpy(ids)[None] for ids in _id_batches(workload)])
+        optimizer, values = torch.optim.SparseAdam(weights), tensor(_normal((IDS_PER_BATCH, TABLE_WIDTH)))
+        batches = itertools.cycle([tensor(ids)[None] for ids in _id_batches(workload)])
 
         def sparse_step():
             weights[0].grad = torch.sparse_coo_tensor(next(batches), values, shapes[0], check_invariants=False)
@@ -31,7 +51,7 @@ def torch_step(workload, recipe):
 
         return sparse_step
     for weight in weights:
-        weight.grad = torch.from_numpy(_normal(weight.shape))
+        weight.grad = tensor(_normal(weight.shape))
     if recipe == "adam":
         return torch.optim.Adam(weights, fused=True).step
     optimizer, averages = torch.optim.AdamW(weights, fused=True), [weight.detach().clone() for weight in weights]
@@ -67,7 +87,8 @@ def _jax_loop(update, state, gradients):
     import jax
 
     jitted, states = jax.jit(update, donate_argnums=0), [state]
-    return lambda: states.append(jax.block_until_ready(jitted(states.pop(), gradients)))
+    _WAITS.append(lambda: jax.block_until_ready(states))
+    return lambda: states.append(jitted(states.pop(), gradients))
 
 
 def _traffic_only(slot_count):
@@ -123,9 +144,16 @@ def keras_step(workload, recipe, library, mode):
         state = [v.value for v in variables], [v.value for v in optimizer.variables]
         return _jax_loop(lambda state, g: optimizer.stateless_apply(state[1], g, state[0]), state, gradients)
     if mode == "torch":
-        return lambda: optimizer.apply(gradients, variables)
+        from keras_optx.backends import backend
+
+        ids = [backend.constant(batch, "int64") for batch in _id_batches(workload)] if is_sparse else []
+        batches = itertools.cycle([[backend.sparse(i, *gradients, SHAPES[workload][0])] for i in ids] or [gradients])
+        return lambda: optimizer.apply(next(batches), variables)
 
     import tensorflow as tf
+
+    if tf.config.list_logical_devices("GPU"):
+        _WAITS.append(tf.test.experimental.sync_devices)
 
     batches = itertools.cycle([[tf.constant(ids)] for ids in _id_batches(workload)] if is_sparse else [[]])
 
@@ -149,8 +177,8 @@ def keras_step(workload, recipe, library, mode):
 
 
 def _check_lowering(optimizer, mode):
-    expected = "xla" if mode == "xla" else "native-cpu"
-    if getattr(optimizer, "lowering", expected) != expected:
+    expected = "xla" if mode == "xla" else "native"
+    if not getattr(optimizer, "lowering", expected).startswith(expected):
         raise RuntimeError(f"Expected the {expected} lowering, and got {optimizer.lowering}.")
 
 

@@ -14,15 +14,20 @@ import steps
 BURST_SECONDS = 0.25
 
 
-def _timed(function):
+def _timed(function, repeats=1):
     start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+    for _ in range(repeats):
+        function()
+    steps.wait()
+    return (time.perf_counter() - start) / repeats
 
 
 def main(workload, contestant):
     library, recipe, mode = contestant.split(":")
     os.environ.update(KERAS_BACKEND=mode if mode in ("jax", "torch") else "tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
+    os.environ["KERAS_OPTX_LOWERING"] = "auto" if mode in ("jax", "xla") else "native"
+    # On a GPU the host runs ahead, as it does in training, and the slower of the two sets the time.
+    repeats = 1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else 20
     steps_per_call = 1
     if workload.startswith("fit"):
         step, steps_per_call = steps.fit_epoch(workload, recipe, library, mode)
@@ -33,10 +38,10 @@ def main(workload, contestant):
     print(json.dumps(_timed(step)), flush=True)
     for _ in sys.stdin:
         if steps_per_call == 1:
-            step()  # The others have had the caches since the last burst.
+            _timed(step)  # The others have had the caches since the last burst.
         times, end = [], time.perf_counter() + BURST_SECONDS
         while not times or time.perf_counter() < end:
-            times.append(_timed(step) / steps_per_call)
+            times.append(_timed(step, repeats) / steps_per_call)
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(json.dumps({"times": times, "peak_bytes": peak_bytes}), flush=True)
 

@@ -51,7 +51,7 @@ def train(optimizer, data, rows, epochs):
     model = keras.Sequential([keras.Input((FEATURES,), dtype="int32"), *layers])
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     marks = []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: marks.append(time.perf_counter()))
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: marks.append(time.perf_counter()))
     history = model.fit(*data[0], BATCH_SIZE, epochs, validation_data=data[1], verbose=0, callbacks=[clock]).history
     return 1e3 * np.median(np.diff(marks)), history["val_loss"], history["val_accuracy"]
 

@@ -8,7 +8,24 @@ import keras
 import keras_optx
 from keras_optx import lowering
 from keras_optx.backends import backend
-from keras_optx.native import cache, toolchain
+from keras_optx.native import cache, host_library, nvrtc, toolchain
+
+
+def _library() -> cache.Library:
+    if backend.name == "torch":
+        return host_library.library()
+    from keras_optx.native import tf_library
+
+    return tf_library.library()
+
+
+def _on_a_gpu() -> str:
+    if (driver := nvrtc.driver_version()) is None:
+        return "there is no CUDA driver"
+    try:
+        return f"native-cuda, once checked; NVRTC {nvrtc.find().version}, driver {driver // 1000}.{driver % 1000 // 10}"
+    except toolchain.NativeUnavailableError as error:
+        return f"{backend.portable_name}; not native because: {error}"
 
 
 def info() -> None:
@@ -23,10 +40,8 @@ def info() -> None:
     try:
         compiler = toolchain.find_compiler()
         facts["compiler"] = compiler.run(["--version"]).partition("\n")[0]
-        if backend.name == "tensorflow":
-            from keras_optx.native import tf_library
-
-            facts["op library"] = str(tf_library.library().cached() or "not built yet; the first step builds it")
+        if backend.name != "jax":
+            facts["library"] = str(_library().cached() or "not built yet; the first step builds it")
     except toolchain.NativeUnavailableError as error:
         facts["compiler"], obstacle = "none that works", obstacle or str(error)
     if mode == "portable":
@@ -34,7 +49,9 @@ def info() -> None:
     if obstacle:
         facts["lowering"] = f"{'none' if mode == 'native' else backend.portable_name}; not native because: {obstacle}"
     else:
-        facts["lowering"] = f"native-cpu; {backend.portable_name} under jit_compile=True and on other devices"
+        inside_xla = "; xla under jit_compile=True" if backend.name == "tensorflow" else ""
+        facts["lowering"] = f"native-cpu{inside_xla}"
+        facts["on a GPU"] = _on_a_gpu()
     for name, fact in facts.items():
         print(f"{name + ':':12}{fact}")
 
@@ -42,9 +59,8 @@ def info() -> None:
 def build() -> None:
     """Builds the native code ahead of time, and checks it by taking a step."""
     keras_optx.set_lowering("native")
-    with keras.device("cpu"):
-        variable = keras.Variable([1.0])
-        keras_optx.SGD(0.5).apply([keras.ops.ones(1)], [variable])
+    variable = keras.Variable([1.0])
+    keras_optx.SGD(0.5).apply([keras.ops.ones(1)], [variable])
     if float(variable.numpy()[0]) != 0.5:
         raise toolchain.NativeUnavailableError("The native step gave a wrong result. Try another compiler in CXX.")
     print(f"The native lowering is ready, in {cache.directory()}")

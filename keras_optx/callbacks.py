@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_optx import keras_internals
+from keras_optx import keras_internals, reports
 from keras_optx.groups import Group
 from keras_optx.hyperparameters import check_integer
 from keras_optx.optimizer import Optimizer
@@ -62,7 +62,7 @@ class LogStats(_OptimizerCallback):
         optimizer = self._optimizer
         stats = optimizer.stats()
         names = ["learning_rate", *(f"learning_rate_{name}" for name in optimizer.groups.names())]
-        rates = dict(zip(names, optimizer._effective_rates(), strict=True))
+        rates = dict(zip(names, reports.effective_rates(optimizer._engine), strict=True))
         return {**stats, "grad_norm": float("nan") if stats["grad_norm"] is None else stats["grad_norm"], **rates}
 
 

@@ -28,6 +28,7 @@ class Engine:
         self._formulas = Formulas(optimizer.rule, optimizer.slots, settings.numbers, guards)
         self.roster = Roster(optimizer, settings, self.store, self._formulas)
         self.lowering_name: str | None = None
+        self.calls = 0
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._last_call: tuple[Sequence[Variable], tuple[Entry, ...]] = ((), ())
         self._schedules: list[Any] = []
@@ -111,6 +112,7 @@ class Engine:
         counts = self._counts(constrained) if constrained and plan.may_hold_back else None
         plan.run(checked, scheduled)
         self._constrain(constrained, counts)
+        self.calls += 1
         self.lowering_name = plan.lowering_name
 
     def _plan(self, action: Action, entries: Sequence[Entry], kinds: Sequence[int], is_scaled: bool) -> Plan:

@@ -28,7 +28,7 @@ def check(given: Sequence[Any], entries: Sequence[Entry], warn: bool = True) -> 
             _check_rows(gradient, entry)
         elif backend.shape_of(gradient) != entry.shape:
             raise ValueError(
-                f"The gradient of variable '{entry.name}' has shape {tuple(gradient.shape)}, "
+                f"The gradient of variable '{entry.name}' has shape {backend.shape_of(gradient)}, "
                 f"but the variable has shape {entry.shape}."
             )
         gradients.append(gradient)

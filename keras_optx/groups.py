@@ -188,7 +188,7 @@ class Groups:
         for group in groups:
             selection = group._selection
             has_frozen = any(not variable.trainable for variable in selection.members())
-            if not (has_frozen or selection.was_saved_with_members or any(selection.matches(candidates))):
+            if not (has_frozen or selection.was_frozen_when_saved or any(selection.matches(candidates))):
                 paths = ", ".join(path_of(variable) for variable in candidates[:4])
                 raise ValueError(
                     f"Group '{group.name}' matches no variable. The paths look like: {paths}. If its variables "

@@ -11,7 +11,7 @@ import numpy as np
 from keras_optx.backends import Tensor, backend
 
 _FLOAT32 = np.finfo(np.float32)
-Schedule = keras.optimizers.schedules.LearningRateSchedule
+Schedule: Any = keras.optimizers.schedules.LearningRateSchedule
 
 
 class Setting:

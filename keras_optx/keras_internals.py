@@ -95,6 +95,22 @@ def is_emptied(variable: keras.Variable) -> bool:
     return variable._value is None and variable._initializer is None
 
 
+def in_stateless_scope() -> bool:
+    return get_stateless_scope() is not None
+
+
+def default_device() -> str:
+    """Where Keras puts new tensors on PyTorch."""
+    from keras.src.backend.torch.ops.core import get_device
+
+    return str(get_device())
+
+
+def tensors_of(variables: Sequence[keras.Variable]) -> list[Any]:
+    """Outside any scope, `variable.value` for each, at a tenth of the cost."""
+    return [variable._value for variable in variables]
+
+
 def value_in_stateless_scope(variable: keras.Variable) -> Any:
     scope = get_stateless_scope()
     return None if scope is None else scope.get_current_value(variable)

@@ -36,7 +36,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         steps = hyperparameters.check_integer(dynamic_growth_steps, "dynamic_growth_steps", 1)
         super().__init__(inner_optimizer, scale, steps, name, **kwargs)
         for attribute in (*inner_optimizer._settings.specs, "_trainable_variables"):
-            vars(self).pop(attribute, None)
+            self.__dict__.pop(attribute, None)
         # Made at once, so that a scale can be restored before the first step.
         self.step_counter = self.add_variable((), dtype="int", name="step_counter")
         self.dynamic_scale = self.add_variable((), keras.initializers.Constant(scale), "float32", name="dynamic_scale")

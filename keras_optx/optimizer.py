@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
-import numpy as np
 
-from keras_optx import averaging, hyperparameters, keras_internals, loops, signatures, stock, summary
+from keras_optx import averaging, hyperparameters, keras_internals, loops, reports, signatures, stock, summary
 from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine import Engine
 from keras_optx.expression import Column, Value
@@ -19,11 +18,9 @@ from keras_optx.roster import Exclusions, as_list
 from keras_optx.selection import Selection, path_of
 from keras_optx.settings import Settings
 from keras_optx.state import StateIO
-from keras_optx.step.formulas import ACCUMULATOR, CLIPS, UPDATES, Hyperparameters, Slots, guard_name
+from keras_optx.step.formulas import ACCUMULATOR, CLIPS, Hyperparameters, Slots, guard_name
 from keras_optx.step.plan import Action
-from keras_optx.store import TALLIES, Entry
-
-_SKIPS_WORTH_A_WARNING = 50
+from keras_optx.store import Entry
 
 
 class Optimizer(keras.optimizers.Optimizer):
@@ -50,6 +47,8 @@ class Optimizer(keras.optimizers.Optimizer):
 
     slots: ClassVar[Sequence[Column]] = ()
     defaults: ClassVar[Mapping[str, Any]] = {}  # For a variant that differs from its parent in these alone.
+
+    built: bool
 
     weight_decay = Number(off=0.0, traced_when_off=True)
     clipnorm = ClipLimit()
@@ -190,9 +189,10 @@ class Optimizer(keras.optimizers.Optimizer):
     ) -> tuple[list[Tensor], list[Tensor]]:
         return loops.stateless_apply(self, optimizer_variables, grads, trainable_variables)
 
-    def _run(self, action: Action, grads: Sequence[Any], variables: Any, unscale: Tensor = None) -> None:
+    def _run(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
         if grads := as_list(grads, "grads"):
-            self._engine.run(action, self._prepare(action, variables), grads, unscale)
+            self._engine.run(action, self._prepare(action, variables), grads)
+            reports.watch_eager_steps(self._engine)
 
     def _prepare(self, action: Action, variables: Any) -> tuple[Entry, ...]:
         if action is Action.ACCUMULATE and self.gradient_accumulation_steps:
@@ -217,7 +217,10 @@ class Optimizer(keras.optimizers.Optimizer):
 
     @property
     def lowering(self) -> str | None:
-        """How the last step ran or was traced: `"native-cpu"`, `"xla"` or `"plain"`. `None` before the first."""
+        """How the last step ran or was traced: `"native-cpu"`, `"native-cuda"`, `"xla"` or `"plain"`.
+
+        It is `None` before the first.
+        """
         return self._engine.lowering_name
 
     # Hyperparameters and groups.
@@ -244,24 +247,6 @@ class Optimizer(keras.optimizers.Optimizer):
         else:
             self._settings.change({(0, "learning_rate"): value})
             variable.assign(backend.constant(self._settings.get(0, "learning_rate"), variable.dtype))
-
-    def _current_rate(self) -> Any:
-        """The schedule, or the number that the next step will use."""
-        given, variable = self._settings.get(0, "learning_rate"), self._engine.rate_variable
-        if variable is None:
-            return given
-        held = backend.to_numpy(variable)
-        return given if held == np.asarray(given, held.dtype) else float(held)
-
-    def _effective_rates(self) -> list[float]:
-        """The rate that the next step will use for variables in no group, and for each group."""
-
-        def now(value: Any) -> float:
-            return value if isinstance(value, float) else float(hyperparameters.evaluate(value, self._iterations))
-
-        shared, rows = now(self._current_rate()), self._settings.rows
-        rates = [shared, *(now(row.get("learning_rate", shared)) for row in rows[1:])]
-        return [rate * now(self._settings.get(row, "lr_multiplier")) for row, rate in enumerate(rates)]
 
     @property
     def groups(self) -> Groups:
@@ -321,35 +306,12 @@ class Optimizer(keras.optimizers.Optimizer):
         They cost a pass over the gradients, so they are measured only with a guard, a norm clip or
         `track_grad_norm=True`. Otherwise, and before the first update, `grad_norm` is `None`.
         """
-        self._engine.check_attached()
-        store = self._engine.store
-        clipped, skipped, in_a_row = backend.to_numpy(store.tallies).tolist()
-        updates = int(backend.to_numpy(self._iterations)) // (self.gradient_accumulation_steps or 1)
-        if in_a_row >= _SKIPS_WORTH_A_WARNING or in_a_row == updates > 1:
-            self._engine.warn_once(
-                ("skipping", skipped - in_a_row),
-                f"Every one of the last {in_a_row} steps was skipped by the guards {list(self.guards)}. "
-                "Check that the loss is finite, and that their limits are not too low.",
-            )
-        is_measured = self.guards or self.track_grad_norm or self._settings.used_by_any_row(CLIPS - {"clipvalue"})
-        grad_norm = float(backend.to_numpy(store.grad_norm)) if is_measured and updates else None
-        return {"grad_norm": grad_norm, **dict(zip(TALLIES, (clipped, skipped), strict=False))}
+        return reports.stats(self._engine)
 
     def summary(self, line_length: int | None = None, print_fn: Callable[[str], Any] | None = None) -> None:
         """Prints each group's variables, hyperparameters, state memory and lowering."""
         shared = inspect.signature(Optimizer.__init__).parameters
         summary.print_summary(self, self._engine, {k: p.default for k, p in shared.items()}, line_length, print_fn)
-
-    def _last_update(self, name: str) -> Any:
-        """The optimizer's own hyperparameters, as plain numbers, as its last update had them."""
-        self._engine.check_attached()
-        store, period = self._engine.store, self.gradient_accumulation_steps or 1
-        counts = store.counters[UPDATES].get([e.index for e in store.entries.values()]) if store.entries else []
-        if not any(counts):
-            raise RuntimeError(f"`{name}` describes the last update, and there has been none yet.")
-        step = int(backend.to_numpy(self._iterations)) // period * period - 1
-        rate = float(backend.to_numpy(store.last_rate))
-        return self._settings.as_numbers(step, t=max(counts), learning_rate=rate)
 
     # The weight average.
 
@@ -357,8 +319,7 @@ class Optimizer(keras.optimizers.Optimizer):
         """Overwrites the variables with their averages, if there are any. `fit` calls it when it ends."""
         store, roster = self._engine.store, self._engine.roster
         averaging.overwrite_with_averages(store, var_list)
-        if self.guards and backend.current_trace([self._iterations.value]) is None:
-            self.stats()  # For its warning.
+        reports.warn_if_skipping(self._engine)
         missed = [v for v in var_list if backend.identity(v) in roster.frozen_when_built and not store.find(v)]
         if missed and self.built:
             warnings.warn(
@@ -443,7 +404,7 @@ class Optimizer(keras.optimizers.Optimizer):
         roster = self._engine.roster
         model = keras_internals.calling_model(self)
         self._follow(model)
-        values = {**self._settings.rows[0], "learning_rate": self._current_rate()}
+        values = {**self._settings.rows[0], "learning_rate": reports.current_rate(self._engine)}
         config = {"name": self.name, **{k: hyperparameters.serialize(v) for k, v in values.items() if "." not in k}}
         variables, weights = self._listed_variables(), roster.model_weights()
         config["groups"] = self.groups._get_config(variables, weights)

@@ -23,7 +23,7 @@ _value = Number(fixed=True).check
 _positive = Number("(0, inf)", fixed=True).check
 
 
-class _Schedule(Schedule):
+class _Schedule(keras.optimizers.schedules.LearningRateSchedule):
     """Keeps each argument as an attribute of the same name, which is all that saving needs."""
 
     def __call__(self, step: Any) -> Tensor:

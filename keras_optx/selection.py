@@ -117,5 +117,5 @@ class Selection:
         return selection
 
     @property
-    def was_saved_with_members(self) -> bool:
-        return bool(self._saved.get("paths") or self._saved.get("in_optimizer"))
+    def was_frozen_when_saved(self) -> bool:
+        return "in_optimizer" in self._saved and not self._saved["in_optimizer"]["positions"]

@@ -107,6 +107,8 @@ class Store:
             beside=entry.variable,
             layout=None if column.per_row else keras_internals.layout_of(entry.variable),
         )
+        if initial and backend.name == "torch":  # There Keras narrows what an initializer returns to float32.
+            backend.write(entry.slots[column], backend.full(entry.shape_of(column), initial, entry.dtype))
 
     def use_counters(self, names: Sequence[str]) -> None:
         self.counters_in_use = names
@@ -148,5 +150,6 @@ class Store:
 def sizes_in_listing(saved: Any) -> tuple[int, int]:
     """How many variables and groups there were, from `Store.variables()` as Keras saves it, by position."""
     count = len(saved.keys())
-    counter, table = (np.shape(saved[str(count - back)]) if count >= back else () for back in (5, 1))
+    shapes: list[Any] = [np.shape(saved[str(count - back)]) if count >= back else () for back in (5, 1)]
+    counter, table = shapes
     return (counter[0], table[1] - 1) if (len(counter), len(table)) == (1, 2) else (0, 0)

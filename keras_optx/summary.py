@@ -10,7 +10,7 @@ import rich.console
 import rich.markup
 import rich.table
 
-from keras_optx import hyperparameters
+from keras_optx import hyperparameters, reports
 from keras_optx.engine import Engine
 from keras_optx.groups import DEFAULT_NAME
 from keras_optx.store import Entry
@@ -36,7 +36,7 @@ def print_summary(
             name,
             "\n".join(paths) or ("none" if optimizer.built else "(unbuilt)"),
             f"{sum(math.prod(entry.shape) for entry in own):,}",
-            "\n".join(_hyperparameters(optimizer, engine, row, defaults)),
+            "\n".join(_hyperparameters(engine, row, defaults)),
             _readable(sum(map(_state_bytes, own))),
             engine.lowering_name or "(no step yet)",
         )
@@ -46,11 +46,11 @@ def print_summary(
     _show(f'Optimizer: "{optimizer.name}" ({type(optimizer).__name__})', table, lines, line_length, print_fn)
 
 
-def _hyperparameters(optimizer: Any, engine: Engine, row: int, defaults: Mapping[str, Any]) -> list[str]:
+def _hyperparameters(engine: Engine, row: int, defaults: Mapping[str, Any]) -> list[str]:
     """A group's overrides; for the optimizer, its rule's numbers and whatever else is not at its default."""
     values = dict(engine.settings.rows[row])
     if row == 0:
-        values["learning_rate"] = optimizer._current_rate()
+        values["learning_rate"] = reports.current_rate(engine)
         values = {
             name: value
             for name, value in values.items()

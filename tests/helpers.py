@@ -10,11 +10,16 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
+from keras_optx.backends import backend
+
 BACKEND = keras.config.backend()
+_probe = keras.Variable(0.0).value
+ON_GPU = any(word in str(_probe.device).lower() for word in ("gpu", "cuda"))
+NATIVE = "native-cuda" if ON_GPU else "native-cpu"
 LOWERINGS = {
-    "tensorflow": {"native": "native-cpu", "portable": "xla"},
+    "tensorflow": {"native": NATIVE, "portable": "xla"},
     "jax": {"portable": "xla"},
-    "torch": {"portable": "plain"},
+    "torch": {"native": NATIVE, "portable": "plain"},
 }[BACKEND]
 HAS_SPARSE = BACKEND != "jax"
 TESTS = Path(__file__).parent
@@ -45,13 +50,7 @@ def tensor(gradient, like):
     if not HAS_SPARSE:
         return tensor(gradient.dense(shape), like)
     values = tensor(np.reshape(gradient.values, (len(indices), *shape[1:])), like)
-    if BACKEND == "torch":
-        import torch
-
-        return torch.sparse_coo_tensor(indices[None].astype("int64"), values, shape, check_invariants=False)
-    import tensorflow as tf
-
-    return tf.IndexedSlices(values, tf.constant(indices if len(indices) else indices.astype("int64")), shape)
+    return backend.sparse(keras.ops.convert_to_tensor(indices, "int64"), values, shape)
 
 
 def apply(optimizer, gradients, variables):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import (
     BACKEND,
+    ON_GPU,
     apply,
     assert_close,
     assert_same_bits,
@@ -92,6 +93,14 @@ def test_a_run_that_skips_every_step_says_so():
         model.compile(ox.SGD(guards=[guards.SkipOnNorm(limit)]), "mse")
         with expectation:
             fit(model)
+
+
+@pytest.mark.skipif(ON_GPU, reason="Looking would mean waiting for the device.")
+def test_an_eager_loop_that_skips_every_step_says_so():
+    w, optimizer = variable([0]), ox.SGD(guards=[guards.SkipNonFinite()])
+    with pytest.warns(UserWarning, match="last 50 steps"):
+        for _ in range(50):
+            apply(optimizer, [[np.nan]], [w])
 
 
 def test_log_stats_reaches_the_bar_the_history_and_the_csv(scaling, tmp_path, capsys):

@@ -130,7 +130,8 @@ def test_d9_a_value_read_earlier_does_not_change(lowering):
     apply(optimizer, [np.ones(100)], [w])
     watched = [w, *optimizer.variables]
     # On PyTorch a variable's tensor is the variable, so a value is a copy.
-    reads = [v.value.read_value() if BACKEND == "tensorflow" else keras.ops.copy(v.value) for v in watched]
+    read = {"tensorflow": lambda x: x.read_value(), "jax": lambda x: x, "torch": lambda x: x.clone()}[BACKEND]
+    reads = [read(v.value) for v in watched]
     before = snapshot(watched)
     apply(optimizer, [np.ones(100)], [w])
     assert_same_bits([np.array(keras.ops.convert_to_numpy(read)) for read in reads], before)
@@ -156,8 +157,8 @@ def test_calls_that_make_no_sense():
         optimizer.apply([tensor([1], w)], [np.ones(1)])
     with pytest.raises(TypeError, match="must be a list"):
         optimizer.apply([tensor([1], w)], w)
-    with pytest.raises(ValueError, match="'count' is int32"):
-        optimizer.build([variable([1], "int32", "count")])
+    with pytest.raises(ValueError, match="'half' is float16"):
+        optimizer.build([variable([1], "float16", "half")])
     assert int(optimizer.iterations) == 0
 
 

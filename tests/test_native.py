@@ -56,6 +56,23 @@ def _call(ops, columns, **arguments):
     ops.OptxPass(columns=[getattr(column, "handle", column) for column in columns], **defaults | arguments)
 
 
+def test_the_gpu_kernel_is_registered(ops):
+    from tensorflow.python.framework import kernels
+
+    registered = kernels.get_registered_kernels_for_op("OptxPass").kernel
+    assert {k.device_type: list(k.host_memory_arg) for k in registered} == {"CPU": [], "GPU": ["columns"]}
+
+
+def test_the_sort_that_a_gpu_uses_agrees_with_ours(ops):
+    from keras_optx.lowering.tf_native import sort_rows
+
+    indices = np.random.default_rng(0).zipf(1.2, 5000) % 100_000
+    arguments = {"table_count": 1, "table_shapes": [[100_000]], "table_names": ["table"]}
+    (ours,) = ops.OptxOrderRows(indices=[indices], values=[np.ones(5000)], **arguments)
+    for order in (ours, sort_rows(indices)):
+        np.testing.assert_array_equal(order, [np.sort(indices), np.argsort(indices, stable=True)])
+
+
 def test_a_program_that_was_never_traced_here_is_compiled_on_demand(ops):
     import tensorflow as tf
 
@@ -220,7 +237,8 @@ def test_results_do_not_depend_on_the_number_of_threads():
         weights, gradients = table.stream([(400_000,), (4000, 50)], steps=2)
         for step in gradients:
             step[1] = table.Sparse(table.np.arange(4000) ** 2 % 997, step[1])
-        variables, optimizer, _ = table.train(table.Case("Adam", {"global_clipnorm": 1}), weights, gradients, ["float32"] * 2)
+        case = table.Case("Adam", {"global_clipnorm": 1})
+        variables, optimizer, _ = table.train(case, weights, gradients, ["float32"] * 2)
         print(optimizer.lowering, optimizer.stats(), [hashlib.sha256(v.numpy()).hexdigest() for v in variables])
     """
     one, five = map(finish, [start_python(code, threads, KERAS_OPTX_LOWERING="native") for threads in (1, 5)])

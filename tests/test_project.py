@@ -12,7 +12,7 @@ from helpers import ROOT, run_python, variable
 
 import keras_optx as ox
 from keras_optx.native import kernels, toolchain
-from keras_optx.native.cpu_source import cpu_source
+from keras_optx.native.source import kernel_source
 
 on_tensorflow = pytest.mark.only("tensorflow")
 WARNINGS_AS_ERRORS = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{toolchain.SOURCES}"]
@@ -35,6 +35,7 @@ def test_the_ops_compile_without_warnings():
 
     flags = [flag.replace("-I", "-isystem", 1) for flag in tf.sysconfig.get_compile_flags()]
     assert toolchain.find_compiler().run([str(toolchain.SOURCES / "ops.cc"), *WARNINGS_AS_ERRORS, *flags]) == ""
+    assert toolchain.find_compiler().run([str(toolchain.SOURCES / "host_api.cc"), *WARNINGS_AS_ERRORS]) == ""
 
 
 @on_tensorflow
@@ -49,7 +50,7 @@ def test_generated_kernels_compile_without_warnings(native, monkeypatch, tmp_pat
     assert len(programs) > 10
     compiler = toolchain.find_compiler()
     for index, program in enumerate(programs):
-        (tmp_path / "kernel.cc").write_text(cpu_source(program))
+        (tmp_path / "kernel.cc").write_text(kernel_source(program, "cpu"))
         compiler.run([str(tmp_path / "kernel.cc"), *WARNINGS_AS_ERRORS, *compiler.flags_for_this_cpu[: index % 2]])
 
 

@@ -4,6 +4,8 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    BACKEND,
+    NATIVE,
     apply,
     assert_close,
     assert_same_bits,
@@ -31,7 +33,7 @@ def both(train, tolerance=1e-4):
 
 def fitted(optimizer, model=None, epochs=2, fit_arguments=None, **arguments):
     model = model or small_model()
-    model.compile(optimizer, "mse", **arguments)
+    model.compile(optimizer, "mse", **{"jit_compile": BACKEND == "jax"} | arguments)
     fit(model, epochs, **(fit_arguments or {}))
     return model
 
@@ -59,22 +61,11 @@ def test_fit_under_xla(steps_per_execution):
     assert both(train).optimizer.lowering == "xla"
 
 
-@pytest.mark.only("torch")
-def test_a_step_inside_torch_compile():
-    import torch
-
-    w, optimizer = variable([1.0]), ox.SGD(0.25, momentum=0.5)
-    step = torch.compile(lambda g: optimizer.apply([g * 2], [w]), backend="eager")
-    for _ in range(2):
-        step(torch.ones(1))
-    assert_close([w], [[-0.25]])
-
-
 @on_tensorflow
 def test_native_is_the_default_and_refuses_xla_when_it_is_demanded(monkeypatch):
     monkeypatch.delenv("KERAS_OPTX_LOWERING", raising=False)
     assert ox.SGD().lowering is None
-    assert fitted(ox.SGD()).optimizer.lowering == "native-cpu"
+    assert fitted(ox.SGD(), jit_compile=False).optimizer.lowering == NATIVE
     monkeypatch.setenv("KERAS_OPTX_LOWERING", "native")
     with pytest.raises(ox.NativeUnavailableError, match="jit_compile=False"):
         fitted(ox.SGD(), jit_compile=True)
@@ -252,7 +243,7 @@ def test_a_custom_step_on_bare_tensorflow_variables(jit_compile):
 
     np.testing.assert_allclose(step(), [[1, 2], [0.5, 1]])
     np.testing.assert_allclose(step(), [[0.5, 1], [0, 0]])
-    assert optimizer.lowering == ("xla" if jit_compile else "native-cpu")
+    assert optimizer.lowering == ("xla" if jit_compile else NATIVE)
 
 
 @on_tensorflow

@@ -2,7 +2,7 @@
 #ifndef OPTX_KERNEL_ABI_H_
 #define OPTX_KERNEL_ABI_H_
 
-#include <stdint.h>
+#include "portability.h"
 
 namespace optx {
 
@@ -11,7 +11,15 @@ constexpr int kMaxColumns = 64;
 constexpr int kMaxScalars = 256;
 constexpr int kMaxNorms = 64;
 
-struct Kernel {
+// Which rows a pass visits, and where their gradient is.
+enum class Visit {
+  kDense,   // All; the gradient, if any, is dense.
+  kListed,  // Those that a sparse gradient lists.
+  kPadded,  // All; rows that a sparse gradient does not list get zeros.
+  kMarked,  // Those whose entry in a per-row column is not zero; there is no gradient.
+};
+
+struct Signature {
   int element_bytes;
   bool reads_gradient;
   bool works_by_rows;
@@ -21,8 +29,14 @@ struct Kernel {
   int scalar_count;
   int uniform_count;
   int norm_count;
-  const double* norm_orders;
 
+  bool per_row(int column) const { return per_row_columns >> column & 1; }
+  bool writes(int column) const { return written_columns >> column & 1; }
+};
+
+// A program compiled for the CPU. Its address also identifies the program's CUDA code.
+struct Kernel : Signature {
+  double (*norm_order)(int norm);
   // Computes what one tensor's elements share, in double, and rounds it to the element type.
   void (*prepare)(const double* scalars, void* uniforms);
   // Runs the program on adjacent rows, and merges what it measures into `norms`.
@@ -31,25 +45,25 @@ struct Kernel {
   // Adds up the rows of `values` at `positions`, in that order.
   void (*sum_rows)(const void* values, const int64_t* positions, int64_t count, int64_t width,
                    void* sum);
-
-  bool per_row(int column) const { return per_row_columns >> column & 1; }
-  bool writes(int column) const { return written_columns >> column & 1; }
 };
+
+// Stands for the order infinity, which NVRTC cannot spell in a constant.
+constexpr double kLargest = 0x1.fffffffffffffp+1023;
 
 // A partial norm is a sum of powers where no float32 input can overflow a double, and the norm
 // itself otherwise. Zero is the partial norm of nothing.
 constexpr bool SumsPowers(double order) { return order <= 6 && order == static_cast<int>(order); }
 
-inline double MergeNorms(double order, double a, double b) {
+OPTX_INLINE double MergeNorms(double order, double a, double b) {
   if (SumsPowers(order) || a != a || b != b) return a + b;
   const double large = a > b ? a : b, small = a > b ? b : a;
-  if (order == __builtin_inf() || small == 0 || large == __builtin_inf()) return large;
-  return large * __builtin_pow(1 + __builtin_pow(small / large, order), 1 / order);
+  if (order == kLargest || small == 0 || large > kLargest) return large;
+  return large * OPTX_MATH(pow)(1 + OPTX_MATH(pow)(small / large, order), 1 / order);
 }
 
-inline double FinishNorm(double order, double partial) {
-  if (order == 2) return __builtin_sqrt(partial);
-  return SumsPowers(order) ? __builtin_pow(partial, 1 / order) : partial;
+OPTX_INLINE double FinishNorm(double order, double partial) {
+  if (order == 2) return OPTX_MATH(sqrt)(partial);
+  return SumsPowers(order) ? OPTX_MATH(pow)(partial, 1 / order) : partial;
 }
 
 }  // namespace optx

@@ -2,6 +2,7 @@
 #ifndef OPTX_KERNEL_REGISTRY_H_
 #define OPTX_KERNEL_REGISTRY_H_
 
+#include <atomic>
 #include <mutex>
 #include <string>
 #include <unordered_map>
@@ -12,8 +13,9 @@ namespace optx {
 
 class KernelRegistry {
  public:
-  // Validates and compiles a program, and calls `Add`; or writes why not to `error`.
-  using Resolver = void (*)(const char* text, int64_t size, char* error, int64_t error_capacity);
+  // Validates a program, and compiles and adds it, for the CPU and for a GPU `architecture` other than
+  // 0; or writes why not to `error`.
+  using Resolver = void (*)(const char* text, int64_t size, int architecture, char* error, int64_t error_capacity);
 
   static KernelRegistry& Global() {
     static KernelRegistry* const registry = new KernelRegistry;
@@ -25,32 +27,25 @@ class KernelRegistry {
     kernels_.emplace(std::move(text), kernel);
   }
 
-  void SetResolver(Resolver resolver) {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    resolver_ = resolver;
-  }
+  void SetResolver(Resolver resolver) { resolver_ = resolver; }
 
-  // A process that traced the step has the kernel already. Any other asks the resolver.
-  const Kernel* Find(const std::string& text, std::string* error) {
-    Resolver resolver = nullptr;
-    if (const Kernel* kernel = Lookup(text, &resolver)) return kernel;
-    char message[2048] = "No kernel for this program: call keras_optx.load_ops() first.";
-    if (resolver) resolver(text.data(), text.size(), message, sizeof message - 1);
-    *error = message;
-    return Lookup(text, &resolver);
-  }
-
- private:
-  const Kernel* Lookup(const std::string& text, Resolver* resolver) {
+  const Kernel* Find(const std::string& text) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    *resolver = resolver_;
     const auto found = kernels_.find(text);
     return found == kernels_.end() ? nullptr : found->second;
   }
 
+  // For a process that did not trace the step, and so lacks its kernel. Returns what to say if it still does.
+  std::string Resolve(const std::string& text, int architecture) {
+    char message[2048] = "No kernel for this program: call keras_optx.load_ops() first.";
+    if (const Resolver resolver = resolver_) resolver(text.data(), text.size(), architecture, message, sizeof message - 1);
+    return message;
+  }
+
+ private:
   std::mutex mutex_;
   std::unordered_map<std::string, const Kernel*> kernels_;
-  Resolver resolver_ = nullptr;
+  std::atomic<Resolver> resolver_{nullptr};
 };
 
 }  // namespace optx

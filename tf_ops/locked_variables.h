@@ -4,10 +4,8 @@
 #define OPTX_LOCKED_VARIABLES_H_
 
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
-#include "huge_pages.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
@@ -49,15 +47,16 @@ class LockedVariables {
   const tensorflow::Tensor& operator[](int i) const { return *variables_[i]->tensor(); }
 
   // Gives the variable a buffer of its own if a value read earlier still shares it.
-  absl::Status PrepareToWrite(tensorflow::OpKernelContext* context, int i) {
+  template <class Device>
+  absl::Status PrepareToWrite(tensorflow::OpKernelContext* context, int i, const Device& device) {
     tensorflow::Tensor* const tensor = variables_[i]->tensor();
     if (tensor->NumElements() == 0 || tensor->RefCountIsOne()) {
-      PreferHugePages(tensor->data(), tensor->TotalBytes());
+      device.WillWriteInPlace(tensor->data(), tensor->TotalBytes());
       return absl::OkStatus();
     }
     tensorflow::Tensor copy;
     TF_RETURN_IF_ERROR(context->allocate_temp(tensor->dtype(), tensor->shape(), &copy));
-    std::memcpy(copy.data(), tensor->data(), tensor->TotalBytes());
+    device.Copy(copy.data(), tensor->data(), tensor->TotalBytes());
     *tensor = copy;
     return absl::OkStatus();
   }

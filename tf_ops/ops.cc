@@ -8,18 +8,18 @@
 #include "absl/strings/str_cat.h"
 #include "kernel_registry.h"
 #include "locked_variables.h"
-#include "pass.h"
 #include "row_order.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
-#include "tensorflow/core/platform/denormal.h"
-#include "tensorflow/core/platform/threadpool.h"
-
-#define OPTX_EXPORT extern "C" __attribute__((visibility("default")))
+#include "tf_devices.h"
 
 OPTX_EXPORT void optx_add_kernel(const char* text, int64_t size, const optx::Kernel* kernel) {
   optx::KernelRegistry::Global().Add(std::string(text, size), kernel);
+}
+
+OPTX_EXPORT void optx_add_cuda_image(const optx::Kernel* kernel, int architecture, const char* image, int64_t size) {
+  optx::CudaModules::Global().AddImage(kernel, architecture, std::string(image, size));
 }
 
 OPTX_EXPORT void optx_set_resolver(optx::KernelRegistry::Resolver resolver) {
@@ -88,6 +88,8 @@ class CheckedOp : public tensorflow::OpKernel {
       context->SetStatus(Run(context));
     } catch (const std::bad_alloc&) {
       context->SetStatus(absl::ResourceExhaustedError("Out of memory."));
+    } catch (const CudaError& error) {
+      context->SetStatus(absl::InternalError(error.what()));
     }
   }
 
@@ -154,6 +156,7 @@ class OrderRowsOp : public CheckedOp {
   std::vector<std::string> names_;
 };
 
+template <class Device>
 class PassOp : public CheckedOp {
  public:
   explicit PassOp(OpKernelConstruction* context) : CheckedOp(context) { context->SetStatus(Configure(context)); }
@@ -167,13 +170,16 @@ class PassOp : public CheckedOp {
   bool sparse() const { return visit_ == Visit::kListed || visit_ == Visit::kPadded; }
 
   absl::Status Configure(OpKernelConstruction* context) {
-    std::string program, visit, error;
-    TF_RETURN_IF_ERROR(context->GetAttr("program", &program));
+    std::string visit;
+    TF_RETURN_IF_ERROR(context->GetAttr("program", &program_));
     TF_RETURN_IF_ERROR(context->GetAttr("visit", &visit));
     TF_RETURN_IF_ERROR(context->GetAttr("mark_column", &mark_column_));
     TF_RETURN_IF_ERROR(context->GetAttr("first", &first_));
-    kernel_ = KernelRegistry::Global().Find(program, &error);
-    OPTX_REQUIRE(kernel_, error);
+    KernelRegistry& registry = KernelRegistry::Global();
+    if (!(kernel_ = registry.Find(program_))) {
+      const std::string error = registry.Resolve(program_, 0);
+      OPTX_REQUIRE(kernel_ = registry.Find(program_), error);
+    }
     dtype_ = kernel_->element_bytes == 4 ? tensorflow::DT_FLOAT : tensorflow::DT_DOUBLE;
     if (visit == "listed") visit_ = Visit::kListed;
     if (visit == "padded") visit_ = Visit::kPadded;
@@ -196,43 +202,24 @@ class PassOp : public CheckedOp {
     TF_RETURN_IF_ERROR(CheckCounts(in, count));
     TF_RETURN_IF_ERROR(in.columns.Acquire(context, in.handles));
 
-    Pass pass(*kernel_, visit_, mark_column_);
+    const Device device(context);
+    Job job{kernel_, visit_, mark_column_, first_, {}, {}};
     std::vector<char*> buffers(in.handles.size());
-    double scalars[kMaxScalars];
     for (int i = 0; i < count; ++i) {
       Operand operand;
       TF_RETURN_IF_ERROR(DescribeColumns(in, i, &operand));
       TF_RETURN_IF_ERROR(DescribeGradient(in, i, &operand));
       for (int c = 0; c < stride; ++c) {
-        if (kernel_->writes(c)) TF_RETURN_IF_ERROR(in.columns.PrepareToWrite(context, i * stride + c));
+        if (kernel_->writes(c)) TF_RETURN_IF_ERROR(in.columns.PrepareToWrite(context, i * stride + c, device));
         buffers[i * stride + c] = static_cast<char*>(in.columns[i * stride + c].data());
       }
       operand.columns = &buffers[i * stride];
-      for (int s = 0; s < kernel_->scalar_count; ++s) {
-        const Tensor& scalar = in.scalars[s];
-        scalars[s] = static_cast<const double*>(scalar.data())[scalar.dims() == 0 ? 0 : int64_t{first_} + i];
-      }
-      pass.Add(operand, scalars);
+      job.Add(operand);
     }
+    for (const Tensor& scalar : in.scalars) job.scalars.push_back({static_cast<double*>(scalar.data()), scalar.dims() > 0});
     Tensor* norms = nullptr;
     TF_RETURN_IF_ERROR(context->allocate_output(0, TensorShape({kernel_->norm_count, count}), &norms));
-    RunOnThreads(context, &pass);
-    pass.CollectNorms(static_cast<double*>(norms->data()));
-    return absl::OkStatus();
-  }
-
-  static void RunOnThreads(OpKernelContext* context, Pass* pass) {
-    const auto& threads = *context->device()->tensorflow_cpu_worker_threads();
-    const auto work = [pass](int64_t worker, int64_t) {
-      // TensorFlow's threads flush denormals but the caller's may not, and all must round alike.
-      const tensorflow::port::ScopedFlushDenormal flush;
-      pass->Work(worker);
-    };
-    const int workers = pass->Start(std::max(threads.num_threads, 1));
-    if (workers == 1) return work(0, 1);
-    using Pool = tensorflow::thread::ThreadPool;
-    const Pool::SchedulingParams one_each(Pool::SchedulingStrategy::kFixedBlockSize, std::nullopt, 1);
-    threads.workers->ParallelFor(workers, one_each, work);
+    return device.Run(job, program_, static_cast<double*>(norms->data()));
   }
 
   absl::Status CheckCounts(const Inputs& in, int count) const {
@@ -276,7 +263,7 @@ class PassOp : public CheckedOp {
       OPTX_REQUIRE(order.dims() == 2 && order.dim_size(0) == 2, "Order ", i, " must have shape [2, n].");
       const int64_t* const rows = static_cast<const int64_t*>(order.data());
       operand->order = {rows, rows + order.dim_size(1), order.dim_size(1)};
-      OPTX_REQUIRE(operand->order.IsValid(operand->rows), "Order ", i, " is unsorted or out of range.");
+      OPTX_REQUIRE(Device::Accepts(*operand), "Order ", i, " is unsorted or out of range.");
     }
     OPTX_REQUIRE(sparse() ? HoldsRows(gradient, operand->order.count, weight.shape()) : gradient.IsSameSize(weight),
                  "Gradient ", i, " has shape ", gradient.shape().DebugString(), ", but its variable has shape ",
@@ -285,6 +272,7 @@ class PassOp : public CheckedOp {
     return absl::OkStatus();
   }
 
+  std::string program_;
   const Kernel* kernel_ = nullptr;
   tensorflow::DataType dtype_ = tensorflow::DT_FLOAT;
   Visit visit_ = Visit::kDense;
@@ -293,7 +281,8 @@ class PassOp : public CheckedOp {
 };
 
 REGISTER_KERNEL_BUILDER(Name("OptxOrderRows").Device(tensorflow::DEVICE_CPU), OrderRowsOp);
-REGISTER_KERNEL_BUILDER(Name("OptxPass").Device(tensorflow::DEVICE_CPU), PassOp);
+REGISTER_KERNEL_BUILDER(Name("OptxPass").Device(tensorflow::DEVICE_CPU), PassOp<OnCpu>);
+REGISTER_KERNEL_BUILDER(Name("OptxPass").Device(tensorflow::DEVICE_GPU).HostMemory("columns"), PassOp<OnGpu>);
 
 }  // namespace
 }  // namespace optx

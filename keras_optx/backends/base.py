@@ -92,6 +92,10 @@ class Backend(abc.ABC):
 
     # Sparse gradients. A backend whose `gradient` never returns `Rows` needs none of these.
 
+    def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
+        """A sparse gradient as the framework's own autodiff gives one."""
+        raise NotImplementedError
+
     def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
         """Each valid row once. Unused entries have the index `row_count`."""
         raise NotImplementedError

@@ -70,6 +70,9 @@ class TensorFlowBackend(Backend):
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return tf.gather(x, tf.minimum(indices, x.shape[axis] - 1), axis=axis)
 
+    def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
+        return tf.IndexedSlices(values, indices, tf.constant(shape))
+
     def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
         indices = tf.cast(gradient.indices, tf.int64)
         indices = tf.where((indices >= 0) & (indices < row_count), indices, row_count)

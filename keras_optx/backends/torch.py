@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import keras
+import numpy as np
 import torch
 
 from keras_optx import keras_internals
@@ -25,10 +26,19 @@ class TorchBackend(Backend):
     }
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return x.to(getattr(torch, dtype))
+        wanted = getattr(torch, dtype)
+        return x if x.dtype is wanted else x.to(wanted)
 
     def full(self, shape: Sequence[int], value: float, dtype: str) -> Tensor:
         return super().full(shape, value, dtype).contiguous()
+
+    def constant(self, value: Any, dtype: str) -> Tensor:
+        host = torch.from_numpy(np.array(value, dtype))
+        device = keras_internals.default_device()
+        if device == "cpu":
+            return host
+        # An ordinary copy to a GPU waits for it.
+        return (host.pin_memory() if device.startswith("cuda") else host).to(device, non_blocking=True)
 
     def dtype_of(self, x: Tensor) -> str:
         return str(x.dtype).removeprefix("torch.")
@@ -41,6 +51,9 @@ class TorchBackend(Backend):
 
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return torch.index_select(x, axis, indices)
+
+    def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
+        return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=False)
 
     def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
         valid = (gradient.indices >= 0) & (gradient.indices < row_count)
@@ -58,8 +71,11 @@ class TorchBackend(Backend):
             super().write_rows(variable, indices, rows)
 
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
-        if not isinstance(given, torch.Tensor):
-            return keras.ops.convert_to_tensor(given, dtype)
+        if type(given) is torch.Tensor and given.layout is torch.strided and given.dtype is getattr(torch, dtype):
+            return given
+        if type(given) is not torch.Tensor:
+            # A copy, since it may be a variable that this very step overwrites.
+            given = (given if isinstance(given, torch.Tensor) else keras.ops.convert_to_tensor(given, dtype)).clone()
         if given.is_sparse and given.sparse_dim() == 1 and tuple(given.shape) == shape:
             return Rows(given._indices()[0], self.cast(given._values(), dtype))
         return self.cast(given if given.layout is torch.strided else given.to_dense(), dtype)

@@ -1,5 +1,6 @@
 """Runs a program over many tensors, natively or portably, and picks between the two."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,7 +28,7 @@ MODES = ("auto", "native", "portable")
 Lowered = TypeVar("Lowered")
 
 _chosen_mode: str | None = None
-_toolchain_failed = False
+_failed_devices: set[Any] = set()
 
 
 def set_lowering(mode: str | None) -> None:
@@ -58,11 +59,16 @@ def load_ops() -> None:
     tf_library.load()
 
 
+@functools.cache
 def _native() -> Any:
     if backend.name == "tensorflow":
         from keras_optx.lowering.tf_native import TensorFlowLowering
 
         return TensorFlowLowering
+    if backend.name == "torch":
+        from keras_optx.lowering.torch_native import TorchLowering
+
+        return TorchLowering
     return None
 
 
@@ -74,19 +80,18 @@ def situation() -> tuple[str, str | None]:
 
 def lower(build: Callable[[Lowering], Lowered], variables: Sequence[Variable]) -> Lowered:
     """Calls `build` with the best lowering that works for `variables` here."""
-    global _toolchain_failed
     mode, obstacle = situation()
-    if mode == "native" or (mode == "auto" and not _toolchain_failed):
-        obstacle = obstacle or _native().obstacle_in_variables(variables)
-        if obstacle and mode == "native":
+    device = None if obstacle or mode == "portable" else _native().placement(variables)
+    if mode == "native":
+        if device is None:
+            obstacle = obstacle or "the variables are not all on one CPU or one CUDA GPU"
             raise NativeUnavailableError(f"The native lowering was asked for, but {obstacle}.")
+        return build(_native().on(device))
+    if device is not None and device not in _failed_devices:
         try:
-            if not obstacle:
-                return build(_native()())
+            return build(_native().on(device))
         except NativeUnavailableError as error:
-            if mode == "native":
-                raise
-            _toolchain_failed = True
+            _failed_devices.add(device)
             warnings.warn(
                 f"keras-optx is using its slower, portable lowering. {error}\n"
                 "KERAS_OPTX_LOWERING=portable silences this warning.",

@@ -39,6 +39,13 @@ class Target(NamedTuple):
     shape: tuple[int, ...]
 
 
+class OrderedRows(NamedTuple):
+    """A sparse gradient for the native passes: `order` is its sorted rows, above the position of each."""
+
+    order: Tensor
+    values: Tensor
+
+
 # Takes the job's gradients and scalars, and returns a vector over the variables for each norm.
 Runner = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Tensor]]
 

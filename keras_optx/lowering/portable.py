@@ -58,7 +58,8 @@ class _Measure(NamedTuple):
     def of(cls, program: Program, node: int, order: float) -> "_Measure":
         op, inputs, _ = program.nodes[node]
         tests_finite = op == "subtract" and inputs[0] == inputs[1] and program.levels[node] > Level.UNIFORM
-        node, factors = inputs[0] if tests_finite else node, []
+        node = inputs[0] if tests_finite else node
+        factors: list[int] = []
         while program.nodes[node].op == "multiply" and program.levels[node] > Level.UNIFORM:
             tensor, factor = program.nodes[node].inputs
             if program.levels[factor] > Level.UNIFORM:

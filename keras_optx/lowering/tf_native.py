@@ -1,44 +1,53 @@
 """Runs programs in our TensorFlow ops."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from keras_optx.backends import Rows, Tensor, Variable
 from keras_optx.backends.tensorflow import TensorFlowBackend
-from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
-from keras_optx.native import tf_library
+from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
+from keras_optx.native import gpu_verdict, tf_library
 
 _backend = TensorFlowBackend()
 
 
-class _OrderedRows(NamedTuple):
-    order: Tensor
-    values: Tensor
-
-
 class TensorFlowLowering(Lowering):
-    name = "native-cpu"
-
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         self._library = tf_library.load()
+        spec = tf.DeviceSpec.from_string(device)
+        self._on_gpu = spec.device_type == "GPU"
+        self.name = "native-cuda" if self._on_gpu else "native-cpu"
+        gpus = _visible_gpus() if self._on_gpu else {}
+        self._architectures = set(gpus.values())
+        if gpus:
+            setup = [*gpus, tf_library.library().key.hex()]
+            gpu_verdict.require("tensorflow", f"gpu:{spec.device_index}", min(self._architectures), setup)
 
     @staticmethod
     def obstacle_in_context() -> str | None:
         return "XLA cannot compile a custom op; use `jit_compile=False`" if _backend.in_xla() else None
 
     @staticmethod
-    def obstacle_in_variables(variables: Sequence[Variable]) -> str | None:
+    def placement(variables: Sequence[Variable]) -> str | None:
+        """The one device that holds the variables, if it has a native lowering."""
         devices = {_backend.resource(variable).device for variable in variables}
-        if len(devices) > 1 or tf.DeviceSpec.from_string(devices.pop()).device_type not in ("CPU", None):
-            return "the variables are not all on one CPU"
-        return None
+        device = devices.pop()
+        kind = tf.DeviceSpec.from_string(device).device_type
+        is_known = kind == "CPU" or (kind == "GPU" and tf.test.is_built_with_cuda() and _visible_gpus())
+        return device if is_known and not devices else None
+
+    @classmethod
+    def on(cls, device: str) -> "TensorFlowLowering":
+        return cls(device)
 
     def lower(self, job: Job) -> Runner:
         program = job.program
-        self._library.add_kernel(program)
+        self._library.add_kernel(program, self._architectures)
         handles = [_backend.resource(column).handle for columns in job.columns for column in columns]
         is_sparse = job.visit in (Visit.LISTED, Visit.PADDED)
 
@@ -65,24 +74,44 @@ class TensorFlowLowering(Lowering):
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> Iterator[list[Any]]:
         checked = list(gradients)
         sparse = [i for i, g in enumerate(gradients) if isinstance(g, Rows)]
-        checks = []
-        if sparse:
-            orders = self._library.ops.OptxOrderRows(
-                indices=[gradients[i].indices for i in sparse],
-                values=[gradients[i].values for i in sparse],
-                table_count=len(sparse),
-                table_shapes=[targets[i].shape for i in sparse],
-                table_names=[targets[i].name for i in sparse],
-            )
-            for i, order in zip(sparse, orders, strict=True):
-                checked[i] = _OrderedRows(order, gradients[i].values)
-            checks.append(orders[0])
+        orders = self._order([gradients[i] for i in sparse], [targets[i] for i in sparse]) if sparse else []
+        for i, order in zip(sparse, orders, strict=True):
+            checked[i] = OrderedRows(order, gradients[i].values)
         if tf.executing_eagerly():
             yield checked
             return
-        checks += [g for g in gradients if not isinstance(g, Rows) and _is_shape_check(g)]
+        checks = [*orders, *(g for g in gradients if not isinstance(g, Rows) and _is_shape_check(g))]
         with tf.control_dependencies(checks):
             yield checked
+
+    def _order(self, gradients: Sequence[Rows], targets: Sequence[Target]) -> Sequence[Tensor]:
+        if self._on_gpu:
+            with tf.device(self._device):
+                return [sort_rows(gradient.indices) for gradient in gradients]
+        return self._library.ops.OptxOrderRows(
+            indices=[gradient.indices for gradient in gradients],
+            values=[gradient.values for gradient in gradients],
+            table_count=len(gradients),
+            table_shapes=[target.shape for target in targets],
+            table_names=[target.name for target in targets],
+        )
+
+
+def sort_rows(indices: Tensor) -> Tensor:
+    """With TensorFlow's own sort, which runs on a GPU."""
+    indices = tf.cast(indices, tf.int64)
+    # A negative row is dropped whatever its value, and the sort's arithmetic must not overflow.
+    indices = tf.clip_by_value(indices, -1, 1 << 62)
+    positions = tf.cast(tf.argsort(indices, stable=True), tf.int64)
+    return tf.stack([tf.gather(indices, positions), positions])
+
+
+@functools.cache
+def _visible_gpus() -> dict[str, int]:
+    """The architecture of each model of CUDA GPU."""
+    details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+    known = [(gpu.get("device_name", ""), gpu["compute_capability"]) for gpu in details if "compute_capability" in gpu]
+    return {name: 10 * major + minor for name, (major, minor) in known}
 
 
 def _is_shape_check(gradient: Tensor) -> bool:

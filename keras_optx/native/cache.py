@@ -1,6 +1,8 @@
 """Built libraries, kept between runs. Nothing is loaded that does not match its key and its seal."""
 
+import abc
 import atexit
+import ctypes
 import functools
 import hashlib
 import os
@@ -14,7 +16,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from keras_optx.native.toolchain import SOURCES, Compiler, NativeUnavailableError
+from keras_optx.native.toolchain import SOURCES, Compiler, NativeUnavailableError, headers
 
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
 _SEAL_BYTES = hashlib.sha256().digest_size
@@ -25,36 +27,27 @@ def directory() -> Path:
     return Path(root).expanduser().absolute() / "libraries"
 
 
-class Library:
-    """A shared library, named by all that goes into it.
+class Artifact(abc.ABC):
+    """A built file, named by all that goes into it, our headers included."""
 
-    `located_flags` only say where things are, so they stay out of the key; `depends_on` says what is there.
-    """
+    announcement: str | None = None
 
-    def __init__(
-        self,
-        name: str,
-        source: str,
-        compiler: Compiler,
-        flags: Sequence[str],
-        depends_on: Sequence[str],
-        located_flags: Sequence[str] = (),
-        announcement: str | None = None,
-    ) -> None:
-        self._source = source
-        self._compiler = compiler
-        self._flags = [*_COMMON_FLAGS, *flags, *located_flags]
-        self._announcement = announcement
-        ingredients = [source, _headers(), *_COMMON_FLAGS, *flags, *depends_on]
-        self._key = hashlib.sha256("\0".join(ingredients).encode()).digest()
-        self._file_name = f"{name}-{self._key.hex()[:32]}.so"
+    def __init__(self, name: str, suffix: str, ingredients: Sequence[str]) -> None:
+        self.key = hashlib.sha256("\0".join([*headers().values(), *ingredients]).encode()).digest()
+        self._file_name = f"{name}-{self.key.hex()[:32]}{suffix}"
+
+    @abc.abstractmethod
+    def make(self, scratch: Path) -> bytes: ...
+
+    def read(self) -> bytes:
+        return self.build().read_bytes()[:-_SEAL_BYTES]
 
     def cached(self) -> Path | None:
         path = directory() / self._file_name
         return path if _is_trusted(path.parent) and self._is_sealed(path) else None
 
     def build(self) -> Path:
-        """The library's path. Where the cache cannot be written, it is built for this process alone."""
+        """The file's path. Where the cache cannot be written, it is built for this process alone."""
         if path := self.cached():
             return path
         try:
@@ -75,27 +68,19 @@ class Library:
                 return path
             for abandoned in folder.glob(f"{path.stem}.building-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-            if self._announcement:
+            if self.announcement:
                 kept = f"It cannot be kept ({cache_error}): set KERAS_OPTX_CACHE." if cache_error else ""
-                print(f"keras-optx: {self._announcement} {kept}".strip(), file=sys.stderr, flush=True)
+                print(f"keras-optx: {self.announcement} {kept}".strip(), file=sys.stderr, flush=True)
             prefix = f"{path.stem}.building-"
             with tempfile.TemporaryDirectory(prefix=prefix, dir=folder, ignore_cleanup_errors=True) as aside:
-                self._compile(Path(aside)).replace(path)
+                # The loader ignores what follows a library, so one rename publishes it with its seal.
+                content, sealed = self.make(Path(aside)), Path(aside, "sealed")
+                sealed.write_bytes(content + self._seal(content))
+                sealed.replace(path)
         return path
 
-    def _compile(self, folder: Path) -> Path:
-        source, output = folder / "source.cc", folder / "library.so"
-        source.write_text(self._source)
-        self._compiler.run([str(source), "-o", str(output), f"-I{SOURCES}", *self._flags])
-        if not output.is_file():
-            raise NativeUnavailableError(f"`{self._compiler.command[0]}` wrote no library. Check CXX.")
-        # The loader ignores what follows a library, so one rename publishes it with its seal.
-        content = output.read_bytes()
-        output.write_bytes(content + self._seal(content))
-        return output
-
     def _seal(self, content: bytes) -> bytes:
-        return hashlib.sha256(self._key + content).digest()
+        return hashlib.sha256(self.key + content).digest()
 
     def _is_sealed(self, path: Path) -> bool:
         try:
@@ -105,9 +90,43 @@ class Library:
         return content[-_SEAL_BYTES:] == self._seal(content[:-_SEAL_BYTES])
 
 
-@functools.cache
-def _headers() -> str:
-    return "".join(path.read_text() for path in sorted(SOURCES.glob("*.h")))
+class Library(Artifact):
+    """A shared library.
+
+    `located_flags` only say where things are, so they stay out of the key; `depends_on` says what is there.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        source: str,
+        compiler: Compiler,
+        flags: Sequence[str],
+        depends_on: Sequence[str],
+        located_flags: Sequence[str] = (),
+        announcement: str | None = None,
+    ) -> None:
+        super().__init__(name, ".so", [source, *_COMMON_FLAGS, *flags, *depends_on])
+        self._source = source
+        self._compiler = compiler
+        self._flags = [*_COMMON_FLAGS, *flags, *located_flags]
+        self.announcement = announcement
+
+    def make(self, scratch: Path) -> bytes:
+        source, output = scratch / "source.cc", scratch / "library.so"
+        source.write_text(self._source)
+        self._compiler.run([str(source), "-o", str(output), f"-I{SOURCES}", *self._flags])
+        if not output.is_file():
+            raise NativeUnavailableError(f"`{self._compiler.command[0]}` wrote no library. Check CXX.")
+        return output.read_bytes()
+
+    def load(self) -> ctypes.CDLL:
+        try:
+            return ctypes.CDLL(str(self.build()))
+        except OSError as error:
+            raise NativeUnavailableError(
+                f"A library did not load: {error}. Set KERAS_OPTX_CACHE to a folder from which code may run."
+            ) from error
 
 
 def _is_trusted(folder: Path) -> bool:
@@ -130,5 +149,10 @@ def _writable_cache() -> Path:
 @functools.cache
 def _temporary_directory() -> Path:
     folder, owner = tempfile.mkdtemp(prefix="keras-optx-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # Not in a forked child.
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)

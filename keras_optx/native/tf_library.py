@@ -4,17 +4,18 @@ import atexit
 import ctypes
 import functools
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from keras_optx.native.cache import Library
-from keras_optx.native.kernels import kernel_address
+from keras_optx.native.kernels import add_cuda_image, kernel_address
 from keras_optx.native.toolchain import SOURCES, NativeUnavailableError, find_compiler
 from keras_optx.program import Program
 
-_Resolver = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+_Resolver = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
 _loading = threading.Lock()
 
 
@@ -28,10 +29,10 @@ def library() -> Library:
         "tf_ops",
         (SOURCES / "ops.cc").read_text(),
         compiler,
-        flags=["-O2", "-w", *(flag for flag in flags if flag not in located)],
+        flags=["-O2", "-w", "-ldl", *(flag for flag in flags if flag not in located)],
         depends_on=[compiler.identity(), *build],
         located_flags=located,
-        announcement="building the TensorFlow op library, once (about 30 s).",
+        announcement="building the TensorFlow op library, once (under a minute).",
     )
 
 
@@ -50,14 +51,18 @@ class OpLibrary:
         self._exports.optx_set_resolver(self._resolver)
         atexit.register(self._exports.optx_set_resolver, None)
 
-    def add_kernel(self, program: Program, text: bytes | None = None) -> None:
+    def add_kernel(self, program: Program, architectures: Iterable[int] = (), text: bytes | None = None) -> None:
         text = program.text.encode() if text is None else text
         self._exports.optx_add_kernel(text, len(text), kernel_address(program))
+        for architecture in architectures:
+            add_cuda_image(self._exports, program, architecture)
 
-    def _resolve(self, text_address: int, size: int, error_address: int, error_capacity: int) -> None:
+    def _resolve(
+        self, text_address: int, size: int, architecture: int, error_address: int, error_capacity: int
+    ) -> None:
         try:
             text = ctypes.string_at(text_address, size)
-            self.add_kernel(Program.from_text(text), text)
+            self.add_kernel(Program.from_text(text), [architecture] if architecture else [], text)
         except BaseException as error:  # Nothing may unwind through C++.
             message = (str(error) or repr(error)).encode("ascii", "replace")[:error_capacity] + b"\0"
             ctypes.memmove(error_address, message, len(message))

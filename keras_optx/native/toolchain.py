@@ -18,6 +18,11 @@ _CURE = "Install g++ or clang++ (on Debian or Ubuntu: `apt-get install g++`), or
 _TIME_LIMIT_SECONDS = 900
 
 
+@functools.cache
+def headers() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(SOURCES.glob("*.h"))}
+
+
 class NativeUnavailableError(RuntimeError):
     """The native lowering cannot run here. The message gives the cause and the cure."""
 

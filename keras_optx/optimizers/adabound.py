@@ -7,6 +7,7 @@ import keras
 from keras_optx.expression import Value, maximum, minimum
 from keras_optx.hyperparameters import Number, Schedule, evaluate, is_dynamic
 from keras_optx.optimizers.adam import Adam, adaptive_rate
+from keras_optx.reports import last_update
 from keras_optx.step.formulas import Hyperparameters, Slots
 
 _PROBED_STEPS = (1, 10, 100, 1_000, 10_000, 100_000, 1_000_000)
@@ -61,7 +62,7 @@ class AdaBound(Adam):
     @property
     def bounds(self) -> tuple[float, float]:
         """The interval of the last update."""
-        return cast(tuple[float, float], _bounds(self._last_update("bounds")))
+        return cast(tuple[float, float], _bounds(last_update(self._engine, "bounds")))
 
 
 @keras.saving.register_keras_serializable("keras_optx")

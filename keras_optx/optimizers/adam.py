@@ -8,6 +8,7 @@ from keras_optx.expression import Column, Value, maximum, one_minus_power, sqrt
 from keras_optx.hyperparameters import Choice, Epsilon, Flag, Number
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers.terms import EPSILON_MODES, root
+from keras_optx.reports import last_update
 from keras_optx.step.formulas import Hyperparameters, Slots
 
 
@@ -86,7 +87,7 @@ class Adam(Optimizer):
     @property
     def alpha_t(self) -> float:
         """The bias-corrected learning rate of the last update."""
-        return cast(float, corrected_rate(self._last_update("alpha_t")))
+        return cast(float, corrected_rate(last_update(self._engine, "alpha_t")))
 
 
 @keras.saving.register_keras_serializable("keras_optx")

@@ -1,6 +1,6 @@
 // Runs a kernel over many tensors on many threads. Knows no framework and no optimizer.
-#ifndef OPTX_PASS_H_
-#define OPTX_PASS_H_
+#ifndef OPTX_CPU_PASS_H_
+#define OPTX_CPU_PASS_H_
 
 #include <algorithm>
 #include <atomic>
@@ -8,47 +8,28 @@
 #include <cstring>
 #include <vector>
 
-#include "kernel_abi.h"
-#include "row_order.h"
+#include "operand.h"
 
 namespace optx {
 
-// Which rows a pass visits, and where their gradient is.
-enum class Visit {
-  kDense,    // All; the gradient, if any, is dense.
-  kListed,   // Those that a sparse gradient lists.
-  kPadded,   // All; rows that a sparse gradient does not list get zeros.
-  kMarked,   // Those whose entry in a per-row column is not zero; there is no gradient.
-};
-
-// One variable's share of a pass. The caller has checked every size.
-struct Operand {
-  int64_t rows = 0;
-  int64_t width = 0;
-  char* const* columns = nullptr;
-  const char* gradient = nullptr;
-  RowOrder order;
-};
-
-class Pass {
+class CpuPass {
  public:
-  Pass(const Kernel& kernel, Visit visit, int mark_column)
-      : kernel_(kernel), visit_(visit), mark_column_(mark_column) {}
-
-  void Add(Operand operand, const double* scalars) {
-    if (visit_ == Visit::kDense && !kernel_.works_by_rows) {
-      operand.rows *= operand.width;
-      operand.width = 1;
+  explicit CpuPass(const Job& job)
+      : kernel_(*job.kernel), visit_(job.visit), mark_column_(job.mark_column), operands_(job.operands),
+        uniforms_(operands_.size() * kernel_.uniform_count) {
+    double scalars[kMaxScalars];
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      for (size_t s = 0; s < job.scalars.size(); ++s) {
+        scalars[s] = job.scalars[s].values[job.scalars[s].is_vector ? job.first + i : 0];
+      }
+      kernel_.prepare(scalars, uniforms_.data() + i * kernel_.uniform_count);
+      if (operands_[i].rows > 0 && operands_[i].width > 0) AddTasks(i);
     }
-    operands_.push_back(operand);
-    uniforms_.resize(uniforms_.size() + kernel_.uniform_count);
-    kernel_.prepare(scalars, uniforms_.data() + uniforms_.size() - kernel_.uniform_count);
-    if (operand.rows > 0 && operand.width > 0) AddTasks(operands_.size() - 1);
   }
 
   // Allocates all that `Work` needs, and returns how many workers are worth starting.
   int Start(int available_threads) {
-    const int workers = std::clamp<int64_t>(elements_ / kElementsPerWorker, 1, available_threads);
+    const int workers = std::clamp<int64_t>(elements_ / kElementsPerWorker, 1, std::max(available_threads, 1));
     partial_norms_.assign(tasks_.size() * kernel_.norm_count, 0);
     scratch_.assign(workers, std::vector<double>((scratch_bytes_ + kCacheLine) / sizeof(double)));
     return workers;
@@ -73,7 +54,7 @@ class Pass {
   // Fills `norms[norm][operand]`.
   void CollectNorms(double* norms) const {
     for (int norm = 0; norm < kernel_.norm_count; ++norm, norms += operands_.size()) {
-      const double order = kernel_.norm_orders[norm];
+      const double order = kernel_.norm_order(norm);
       std::fill_n(norms, operands_.size(), 0);
       for (size_t index = 0; index < tasks_.size(); ++index) {
         double& total = norms[tasks_[index].operand];
@@ -205,7 +186,7 @@ class Pass {
   const Kernel& kernel_;
   const Visit visit_;
   const int mark_column_;
-  std::vector<Operand> operands_;
+  const std::vector<Operand>& operands_;
   std::vector<double> uniforms_;  // Room for either element type.
   std::vector<Task> tasks_;
   std::vector<double> partial_norms_;
@@ -217,4 +198,4 @@ class Pass {
 
 }  // namespace optx
 
-#endif  // OPTX_PASS_H_
+#endif  // OPTX_CPU_PASS_H_

@@ -1,44 +1,47 @@
-"""A program as C++, in the vocabulary of `tf_ops/kernel_prelude.h`.
+"""A program as C++ or CUDA, in the vocabulary that the preludes in `tf_ops/` share.
 
 `Program` has validated itself, so only known operation names and numbers reach the text.
 """
 
-import math
+import sys
 from collections.abc import Iterable
 
 from keras_optx.program import Level, Program
 
 _TEMPLATE = """\
 using Element = {element};
-#include "kernel_prelude.h"
+#include "{target}_prelude.h"
 
 namespace optx {{
-namespace {{
 
+struct Program {{
+static constexpr Signature kSignature = {{sizeof(Element), {signature}}};
+
+static constexpr double Order(int norm) {{
 constexpr double kOrders[] = {{{orders}}};
+return kOrders[norm];
+}}
 
-void Prepare([[maybe_unused]] const double* scalars, void* destination) {{
-[[maybe_unused]] Element* const uniforms = static_cast<Element*>(destination);
+static OPTX_INLINE void Prepare([[maybe_unused]] const double* scalars, [[maybe_unused]] Element* uniforms) {{
 {prepare}
 }}
 
-void Run(const void* gradient, [[maybe_unused]] void* const* columns, const void* source, int64_t rows,
-         int64_t width, [[maybe_unused]] double* norms) {{
-[[maybe_unused]] const Element* const uniforms = static_cast<const Element*>(source);
-[[maybe_unused]] const Element* const g = static_cast<const Element*>(gradient);
+template <class Threads>
+static OPTX_INLINE void Run(Threads team, [[maybe_unused]] const Element* g, void* const* columns,
+    [[maybe_unused]] const Element* uniforms, int64_t rows, int64_t width, [[maybe_unused]] double* norms) {{
 {run}
 }}
+}};
 
-}}  // namespace
 }}  // namespace optx
 
-extern "C" __attribute__((visibility("default"))) const optx::Kernel optx_kernel = {{
-    sizeof(Element), {description}, optx::kOrders, optx::Prepare, optx::Run, optx::SumRows}};
+#include "{target}_entry.h"
 """
 
 
-def cpu_source(program: Program) -> str:
-    description = (
+def kernel_source(program: Program, target: str) -> str:
+    """`target` is `"cpu"` or `"cuda"`."""
+    signature = (
         int(program.reads_gradient),
         int(program.works_by_rows),
         len(program.per_row),
@@ -48,13 +51,13 @@ def cpu_source(program: Program) -> str:
         len(program.hoisted),
         len(program.norms),
     )
-    orders = ["__builtin_inf()" if math.isinf(order) else order.hex() for _, order in program.norms]
     return _TEMPLATE.format(
+        target=target,
         element={"float32": "float", "float64": "double"}[program.dtype],
-        orders=", ".join(orders or ["0"]),
+        signature=", ".join(map(str, signature)),
+        orders=", ".join([min(order, sys.float_info.max).hex() for _, order in program.norms] or ["0"]),
         prepare="\n".join(_prepare(program)),
         run="\n".join(_run(program)),
-        description=", ".join(map(str, description)),
     )
 
 
@@ -75,7 +78,7 @@ def _define(program: Program, index: int) -> str:
     elif op == "column":
         value = f"Load(c{argument} + start + i, lanes)"
     elif op == "row_mean":
-        value = f"Broadcast(sum{index}.Total() / width)"
+        value = f"Broadcast(team.Total(sum{index}) / width)"
     else:
         value = f"op::{op}({', '.join(f'v{i}' for i in inputs)})"
     return f"const auto v{index} = {value};"
@@ -89,10 +92,10 @@ def _prepare(program: Program) -> list[str]:
 
 
 def _element_loop(program: Program, needs: Iterable[int], results: list[str]) -> list[str]:
+    loads_first = sorted(program.ancestors(needs, Level.ELEMENT), key=lambda index: bool(program.nodes[index].inputs))
     return [
-        "ForEachVector(width, [&]([[maybe_unused]] int64_t i, [[maybe_unused]] int lanes)",
-        "__attribute__((always_inline)) {",
-        *(_define(program, index) for index in program.ancestors(needs, Level.ELEMENT)),
+        "team.ForEachVector(width, [&]([[maybe_unused]] int64_t i, [[maybe_unused]] int lanes) OPTX_INLINE_LAMBDA {",
+        *(_define(program, index) for index in loads_first),
         *results,
         "});",
     ]
@@ -108,11 +111,11 @@ def _row(program: Program) -> list[str]:
         if level == Level.ROW:
             lines.append(_define(program, index))
     in_loop = [f"norm{k}.Add(FirstLanes(v{node}, lanes));" for k, (node, _) in enumerate(program.norms)]
-    for column, node in program.writes:
+    for column, result in program.writes:
         if program.per_row[column]:
-            lines.append(f"c{column}[row] = v{node}[0];")
+            lines.append(f"team.StoreForRow(c{column} + row, v{result});")
         else:
-            in_loop.append(f"Store(c{column} + start + i, v{node}, lanes);")
+            in_loop.append(f"Store(c{column} + start + i, v{result}, lanes);")
     return lines + _element_loop(program, program.results, in_loop)
 
 
@@ -121,7 +124,7 @@ def _run(program: Program) -> list[str]:
     return [
         *(f"[[maybe_unused]] Element* const c{c} = static_cast<Element*>(columns[{c}]);" for c in columns),
         *(f"const Vector v{index} = Broadcast(uniforms[{i}]);" for i, index in enumerate(program.hoisted)),
-        *(f"Norm<kOrders, {k}> norm{k};" for k in norms),
+        *(f"Norm<Program, {k}> norm{k};" for k in norms),
         *([] if program.works_by_rows else ["width *= rows;", "rows = 1;"]),
         "for (int64_t row = 0; row < rows; ++row) {",
         "[[maybe_unused]] const int64_t start = row * width;",

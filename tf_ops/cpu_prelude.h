@@ -1,14 +1,11 @@
 // The vocabulary of generated CPU kernels, which define `Element` and then include this file.
 // Vectors are explicit, so speed does not hang on what an auto-vectoriser makes of a program.
-#ifndef OPTX_KERNEL_PRELUDE_H_
-#define OPTX_KERNEL_PRELUDE_H_
+#ifndef OPTX_CPU_PRELUDE_H_
+#define OPTX_CPU_PRELUDE_H_
 
 #include "kernel_abi.h"
 
-#define OPTX_INLINE inline __attribute__((always_inline))
-
 namespace optx {
-namespace {
 
 #ifdef __AVX__
 constexpr int kVectorBytes = 32;
@@ -47,15 +44,6 @@ OPTX_INLINE Vector FirstLanes(Vector x, int lanes) {
   return x;
 }
 
-// Calls `body(offset, lanes)` on whole vectors, then on what is left.
-template <class Body>
-OPTX_INLINE void ForEachVector(int64_t count, Body body) {
-  int64_t offset = 0;
-  for (; offset + kLanes <= count; offset += kLanes) body(offset, kLanes);
-  if (offset < count) body(offset, static_cast<int>(count - offset) & (kLanes - 1));
-}
-
-// The operations of keras_optx/program.py, on a `Vector` or a `double`.
 namespace op {
 
 template <class Function>
@@ -65,14 +53,8 @@ OPTX_INLINE Vector EachLane(Vector x, Function function) {
   return result;
 }
 
-OPTX_INLINE double Truth(bool condition) { return condition; }
-OPTX_INLINE Vector Truth(Mask condition) { return condition ? Broadcast(1) : Vector{}; }
-
-OPTX_INLINE double abs(double x) { return __builtin_fabs(x); }
-OPTX_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
-OPTX_INLINE double expm1(double x) { return __builtin_expm1(x); }
-OPTX_INLINE double log1p(double x) { return __builtin_log1p(x); }
-
+OPTX_INLINE Vector Select(Mask test, Vector a, Vector b) { return test ? a : b; }
+OPTX_INLINE Vector Truth(Mask test) { return Select(test, Broadcast(1), Vector{}); }
 OPTX_INLINE Vector abs(Vector x) { return (Vector)((Mask)x & ~(Mask)Broadcast(-0.0)); }
 OPTX_INLINE Vector sqrt(Vector x) {
 #ifdef __AVX__
@@ -83,24 +65,6 @@ OPTX_INLINE Vector sqrt(Vector x) {
 #else
   return EachLane(x, [](Element e) { return sizeof e == 4 ? __builtin_sqrtf(e) : __builtin_sqrt(e); });
 #endif
-}
-OPTX_INLINE Vector expm1(Vector x) { return EachLane(x, [](double e) { return expm1(e); }); }
-OPTX_INLINE Vector log1p(Vector x) { return EachLane(x, [](double e) { return log1p(e); }); }
-
-template <class T> OPTX_INLINE T add(T a, T b) { return a + b; }
-template <class T> OPTX_INLINE T subtract(T a, T b) { return a - b; }
-template <class T> OPTX_INLINE T multiply(T a, T b) { return a * b; }
-template <class T> OPTX_INLINE T divide(T a, T b) { return a / b; }
-template <class T> OPTX_INLINE T negative(T x) { return -x; }
-template <class T> OPTX_INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
-template <class T> OPTX_INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
-template <class T> OPTX_INLINE T less(T a, T b) { return Truth(a < b); }
-template <class T> OPTX_INLINE T less_equal(T a, T b) { return Truth(a <= b); }
-template <class T> OPTX_INLINE T equal(T a, T b) { return Truth(a == b); }
-template <class T> OPTX_INLINE T isfinite(T x) { return Truth(x - x == T{}); }
-template <class T> OPTX_INLINE T where(T test, T a, T b) { return test != T{} ? a : b; }
-template <class T> OPTX_INLINE T limit(T x, T bound) {
-  return x > bound ? bound : (x < -bound ? -bound : x);
 }
 
 }  // namespace op
@@ -140,14 +104,14 @@ class PowerSum {
   Doubles low_ = {}, high_ = {};
 };
 
-// The partial norm (see kernel_abi.h) of all that is added, for the order `kOrders[kIndex]`.
-template <const double* kOrders, int kIndex>
+// The partial norm (see kernel_abi.h) of all that is added.
+template <class Program, int kIndex>
 class Norm {
  public:
   OPTX_INLINE void Add(Vector x) {
     if constexpr (SumsPowers(kOrder)) {
       powers_.Add(kPower % 2 ? op::abs(x) : x);
-    } else if constexpr (kOrder == __builtin_inf()) {
+    } else if constexpr (kOrder == kLargest) {
       // Without their sign, floats order as their bits do, and NaN comes last.
       const Mask bits = (Mask)op::abs(x);
       largest_ = bits > largest_ ? bits : largest_;
@@ -157,7 +121,7 @@ class Norm {
   }
 
   OPTX_INLINE void MergeInto(double* partial) const {
-    if constexpr (kOrder == __builtin_inf()) {
+    if constexpr (kOrder == kLargest) {
       MergeLanes((Vector)largest_, partial);
     } else {
       *partial = MergeNorms(kOrder, *partial, SumsPowers(kOrder) ? powers_.Total() : running_);
@@ -165,7 +129,7 @@ class Norm {
   }
 
  private:
-  static constexpr double kOrder = kOrders[kIndex];
+  static constexpr double kOrder = Program::Order(kIndex);
   static constexpr int kPower = SumsPowers(kOrder) ? static_cast<int>(kOrder) : 1;
 
   static OPTX_INLINE void MergeLanes(Vector x, double* partial) {
@@ -177,19 +141,22 @@ class Norm {
   double running_ = 0;
 };
 
-void SumRows(const void* values, const int64_t* positions, int64_t count, int64_t width, void* sum) {
-  const Element* const rows = static_cast<const Element*>(values);
-  Element* const total = static_cast<Element*>(sum);
-  __builtin_memcpy(total, rows + positions[0] * width, width * sizeof(Element));
-  for (int64_t i = 1; i < count; ++i) {
-    const Element* const row = rows + positions[i] * width;
-    ForEachVector(width, [&](int64_t offset, int lanes) __attribute__((always_inline)) {
-      Store(total + offset, Load(total + offset, lanes) + Load(row + offset, lanes), lanes);
-    });
+// On a CPU, one thread has a range of elements to itself.
+struct Team {
+  // Calls `body(offset, lanes)` on whole vectors, then on what is left.
+  template <class Body>
+  OPTX_INLINE void ForEachVector(int64_t count, Body body) const {
+    int64_t offset = 0;
+    for (; offset + kLanes <= count; offset += kLanes) body(offset, kLanes);
+    if (offset < count) body(offset, static_cast<int>(count - offset) & (kLanes - 1));
   }
-}
 
-}  // namespace
+  OPTX_INLINE double Total(const PowerSum<1>& sum) const { return sum.Total(); }
+  OPTX_INLINE void StoreForRow(Element* to, Vector x) const { *to = x[0]; }
+};
+
 }  // namespace optx
 
-#endif  // OPTX_KERNEL_PRELUDE_H_
+#include "operations.h"
+
+#endif  // OPTX_CPU_PRELUDE_H_

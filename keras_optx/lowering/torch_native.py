@@ -1,0 +1,204 @@
+"""Runs programs on the memory of PyTorch's tensors, with the kernels and passes of the TensorFlow ops."""
+
+import array
+import contextlib
+import ctypes
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from keras_optx import keras_internals
+from keras_optx.backends import Rows, Tensor, Variable
+from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
+from keras_optx.native import gpu_verdict, host_library, kernels
+from keras_optx.program import Program
+
+_DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
+
+
+class TorchLowering(Lowering):
+    """What is the same on every device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._library = host_library.load()
+
+    @staticmethod
+    def obstacle_in_context() -> str | None:
+        return "a stateless step cannot write in place" if keras_internals.in_stateless_scope() else None
+
+    @staticmethod
+    def placement(variables: Sequence[Variable]) -> Any:
+        """The one device that holds the variables as plain tensors, if it has a native lowering."""
+        tensors = [variable.value for variable in variables]
+        devices = {tensor.device for tensor in tensors}
+        are_plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout is torch.strided for t in tensors)
+        device = devices.pop()
+        is_known = device.type == "cpu" or (device.type == "cuda" and torch.version.cuda)
+        return device if are_plain and is_known and not devices else None
+
+    @staticmethod
+    def on(device: torch.device) -> "TorchLowering":
+        return CpuLowering(device) if device.type == "cpu" else CudaLowering(device)
+
+    def lower(self, job: Job) -> Runner:
+        self.prepare(job.program)
+        return _Runner(job, self)
+
+    def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
+        if Rows not in map(type, gradients) and _lie_flat_on(self.device, gradients):
+            return contextlib.nullcontext(list(gradients))
+        checked = []
+        for gradient, target in zip(gradients, targets, strict=True):
+            if type(gradient) is Rows:
+                indices = self._here(gradient.indices).to(torch.int64)
+                checked.append(OrderedRows(self.order(indices, target), self._here(gradient.values)))
+            else:
+                checked.append(self._here(gradient))
+        return contextlib.nullcontext(checked)
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        return (tensor if tensor.device == self.device else tensor.to(self.device)).contiguous()
+
+    def prepare(self, program: Program) -> None:
+        kernels.kernel_address(program)
+
+    def order(self, indices: Tensor, target: Target) -> Tensor:
+        """The sorted rows, above the position of each."""
+        raise NotImplementedError
+
+    def run(self, call: host_library.Call) -> None:
+        raise NotImplementedError
+
+
+class CpuLowering(TorchLowering):
+    name = "native-cpu"
+
+    def order(self, indices: Tensor, target: Target) -> Tensor:
+        order = indices.new_empty((2, len(indices)))
+        bad = self._library.optx_order_rows(indices.data_ptr(), len(indices), target.shape[0], order.data_ptr())
+        if bad < -1:
+            raise MemoryError
+        if bad >= 0:
+            raise ValueError(
+                f"The sparse gradient of '{target.name}' has index {int(indices[bad])} at position {bad}, "
+                f"outside [0, {target.shape[0]})."
+            )
+        return order
+
+    def run(self, call: host_library.Call) -> None:
+        _check(call, self._library.optx_run_on_cpu(call, torch.get_num_threads(), _openmp_parallel()))
+
+
+class CudaLowering(TorchLowering):
+    name = "native-cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._workspace_bytes = 0
+        model, self._architecture = self._describe_device()
+        setup = [model, torch.__version__, host_library.library().key.hex()]
+        gpu_verdict.require("torch", str(device), self._architecture, setup)
+
+    def _describe_device(self) -> tuple[str, int]:
+        properties = torch.cuda.get_device_properties(self.device)
+        return properties.name, 10 * properties.major + properties.minor
+
+    def _stream(self) -> int:
+        return torch.cuda.current_stream(self.device).cuda_stream
+
+    def prepare(self, program: Program) -> None:
+        kernels.add_cuda_image(self._library, program, self._architecture)
+
+    def order(self, indices: Tensor, target: Target) -> Tensor:
+        return torch.stack(torch.sort(indices, stable=True))
+
+    def run(self, call: host_library.Call) -> None:
+        while True:
+            # PyTorch reuses freed memory in stream order, so this need not outlive the launch.
+            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self.device)
+            place = (self._stream(), self.device.index or 0)
+            needed = _check(call, self._library.optx_run_on_cuda(call, *place, workspace.data_ptr(), len(workspace)))
+            if needed <= len(workspace):
+                return
+            self._workspace_bytes = needed
+
+
+class _Runner:
+    def __init__(self, job: Job, lowering: TorchLowering) -> None:
+        program = job.program
+        self._job = job
+        self._lowering = lowering
+        self._dtype = getattr(torch, program.dtype)
+        self._variables = [column for columns in job.columns for column in columns]
+        self._counts = [math.prod(variable.shape) for variable in self._variables]
+        written = {column for column, _ in program.writes}
+        self._written = [i for i in range(len(self._variables)) if i % len(program.per_row) in written]
+        shapes = [tuple(columns[0].shape) for columns in job.columns]
+        self._sizes = [size for shape in shapes for size in (math.prod(shape[:1]), math.prod(shape[1:]), 0)]
+        self._header = (kernels.kernel_address(program), list(Visit).index(job.visit), job.mark_column, job.first)
+
+    def __call__(self, gradients: Sequence[Any], scalars: Sequence[Tensor]) -> Sequence[Tensor]:
+        job, device = self._job, self._lowering.device
+        tensors = keras_internals.tensors_of(self._variables)
+        columns = self._contiguous(tensors)
+        sizes, orders = list(self._sizes), []
+        if not job.program.reads_gradient:
+            gradients = []
+        elif job.visit in (Visit.LISTED, Visit.PADDED):
+            orders, gradients = [g.order for g in gradients], [g.values for g in gradients]
+            sizes[2::3] = map(len, gradients)
+        scalars = [scalar.to(device, torch.float64).contiguous() for scalar in scalars]
+        norms = torch.empty((len(job.program.norms), len(job.columns)), dtype=torch.float64, device=device)
+        lists = [sizes, *(map(torch.Tensor.data_ptr, group) for group in (columns, gradients, orders, scalars))]
+        arrays = [array.array("Q", values) for values in (*lists, (scalar.dim() for scalar in scalars))]
+        addresses = (values.buffer_info()[0] if values else None for values in arrays)
+        self._lowering.run(host_library.Call(*self._header, len(job.columns), *addresses, norms.data_ptr()))
+
+        for i in () if columns is tensors else self._written:
+            if columns[i] is not tensors[i]:
+                tensors[i].copy_(columns[i])
+        # So that autograd notices if a saved tensor has been overwritten.
+        torch.autograd.graph.increment_version([tensors[i] for i in self._written])
+        return norms.unbind() if job.program.norms else ()
+
+    def _contiguous(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Anyone can replace a parameter's data, so what the kernel relies on is checked on every step."""
+        dtype, device = self._dtype, self._lowering.device
+        is_as_built = list(map(torch.Tensor.numel, tensors)) == self._counts and set(map(_DTYPE, tensors)) == {dtype}
+        if is_as_built and _lie_flat_on(device, tensors):
+            return tensors
+        for tensor, count, variable in zip(tensors, self._counts, self._variables, strict=True):
+            if tensor.numel() != count or tensor.dtype is not dtype or tensor.device != device:
+                raise ValueError(
+                    f"Variable '{variable.path}' now holds {tensor.dtype} of shape {tuple(tensor.shape)} on "
+                    f"{tensor.device}, and the optimizer was built for {dtype} of shape {tuple(variable.shape)} "
+                    f"on {device}."
+                )
+        return [tensor.contiguous() for tensor in tensors]
+
+
+def _lie_flat_on(device: torch.device, tensors: Sequence[Tensor]) -> bool:
+    # With `map`, because on a GPU a Python loop over the tensors takes longer than the step.
+    return all(map(torch.Tensor.is_contiguous, tensors)) and set(map(_DEVICE, tensors)) <= {device}
+
+
+def _check(call: host_library.Call, result: int) -> int:
+    if result < 0:
+        raise RuntimeError(f"The native step failed: {call.error.decode(errors='replace')}")
+    return result
+
+
+@functools.cache
+def _openmp_parallel() -> int | None:
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return None

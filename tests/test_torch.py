@@ -1,0 +1,76 @@
+"""What the native lowering owes to PyTorch."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import ON_GPU, Sparse, apply, assert_close, assert_same_bits, snapshot, tensor, variable
+
+import keras_optx as ox
+
+pytestmark = pytest.mark.only("torch")
+
+
+def test_tensors_that_are_not_contiguous(lowering):
+    w, gradient = variable(np.zeros((2, 3))), np.arange(6.0).reshape(3, 2)
+    w.value.data = tensor(np.ones((3, 2)), w).t()
+    optimizer = ox.SGD(1, momentum=0.5)
+    optimizer.apply([tensor(gradient, w).t()], [w])
+    optimizer.apply([tensor(1, w).expand(2, 3)], [w])
+    assert_close([w], [-1.5 * gradient.T])
+    assert not w.value.is_contiguous()
+    assert optimizer.lowering == lowering
+
+
+def test_autograd_notices_that_a_saved_weight_was_overwritten(lowering):
+    w = variable([1, 2])
+    loss = (w.value * w.value).sum()
+    apply(ox.SGD(1), [[1, 1]], [w])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_parameter_whose_data_was_replaced(native):
+    w, optimizer = variable([0, 0], name="victim"), ox.SGD(1)
+    apply(optimizer, [[1, 1]], [w])
+    w.value.data = tensor([5, 5], w)
+    apply(optimizer, [[1, 1]], [w])
+    assert_close([w], [[4, 4]])
+    w.value.data = tensor([5], w)
+    with pytest.raises(ValueError, match="'victim' now holds"):
+        apply(optimizer, [[1, 1]], [w])
+
+
+@pytest.mark.skipif(ON_GPU, reason="A GPU drops the row.")
+def test_s4_a_bad_index_is_named_and_nothing_is_written(native):
+    variables, optimizer = [variable([1]), variable(np.ones((3, 1)), name="victim")], ox.Adam()
+    optimizer.build(variables)
+    before = snapshot(variables + optimizer.variables)
+    with pytest.raises(ValueError, match="'victim' has index 3 at position 1"):
+        apply(optimizer, [[1], Sparse([0, 3], [1, 1])], variables)
+    assert_same_bits(snapshot(variables + optimizer.variables), before)
+
+
+def test_a_step_inside_torch_compile_leaves_the_graph(lowering):
+    import torch
+
+    w, optimizer = variable([1.0]), ox.SGD(0.25, momentum=0.5)
+    step = torch.compile(lambda g: optimizer.apply([g * 2], [w]), backend="eager")
+    for _ in range(2):
+        step(keras.ops.ones(1))
+    assert_close([w], [[-0.25]])
+    assert optimizer.lowering == lowering
+
+
+@pytest.mark.skipif(not ON_GPU, reason="It needs a GPU.")
+def test_a_step_uses_the_current_stream_and_never_waits(native):
+    import torch
+
+    w, optimizer = variable(np.zeros(1 << 20)), ox.SGD(1, guards=[ox.guards.SkipNonFinite(), ox.guards.ClipNorm(1e9)])
+    optimizer.apply([torch.zeros_like(w.value)], [w])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(2_000_000_000)  # About a second.
+        optimizer.apply([torch.ones_like(w.value)], [w])
+        assert not stream.query()
+    stream.synchronize()
+    assert (w.numpy() == -1).all()
