@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-ROUNDS = 12
+ROUNDS = 7
 
 
 class Row(NamedTuple):

@@ -1,0 +1,55 @@
+"""Prints what a step allocates beyond the model and its slots. It needs TensorFlow and Linux."""
+
+import gc
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import steps
+from workloads import SHAPES, skewed_ids
+
+import keras_optx as ox
+
+TABLE_RECIPES = {
+    "Adam": ox.Adam,
+    "LazyAdam": ox.LazyAdam,
+    "LazyAdam, accumulating": lambda: ox.LazyAdam(gradient_accumulation_steps=2),
+    "LazyAdam, loss scaling": lambda: ox.LossScaleOptimizer(ox.LazyAdam()),
+}
+
+
+def _mebibytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def report(label, step, count):
+    for _ in range(4):
+        step()
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _mebibytes("VmRSS")
+    for _ in range(count):
+        step()
+    print(f"| {label} | {count} | {_mebibytes('VmHWM') - before:.1f} |", flush=True)
+
+
+def table_step(optimizer, **how):
+    table = keras.layers.Embedding(*SHAPES["sparse"][0], embeddings_initializer="ones")
+    model = keras.Sequential([keras.Input((16,), dtype="int64"), table, keras.layers.Flatten(), keras.layers.Dense(1)])
+    model.compile(optimizer, "mse", **how)
+    ids = skewed_ids(0).reshape(-1, 16)
+    return lambda: model.train_on_batch(ids, np.ones(len(ids)))
+
+
+def main():
+    print("| Step | Steps | Peak above the start, MiB |\n|---|--:|--:|")
+    report("AdamW + clip + average, 500 tensors", steps.keras_step("small", "full", "optx", "graph"), 10_000)
+    report("AdamW + clip + average, bert", steps.keras_step("bert", "full", "optx", "graph"), 10)
+    for name, make in TABLE_RECIPES.items():
+        for mode, how in (("graph", {}), ("eager", {"run_eagerly": True}), ("XLA", {"jit_compile": True})):
+            report(f"{name}, 244 MiB table, {mode}", table_step(make(), **how), 10)
+
+
+if __name__ == "__main__":
+    main()
