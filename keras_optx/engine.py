@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -17,6 +17,12 @@ from keras_optx.step.scalars import Sources
 from keras_optx.store import Entry, Store
 
 _MAX_PLANS = 32
+
+
+class Gathered(NamedTuple):
+    entries: tuple[Entry, ...]
+    gradients: list[Any]  # Of those entries that have one.
+    kinds: tuple[int, ...]
 
 
 class Engine:
@@ -88,16 +94,22 @@ class Engine:
             self._plans = {}
         return self._last_call[1]
 
+    def knows(self, variables: Sequence[Variable]) -> bool:
+        return self.entries_of_last_call(variables) is not None or all(map(self.store.find, variables))
+
     def entries_of_last_call(self, variables: Sequence[Variable]) -> tuple[Entry, ...] | None:
         last, entries = self._last_call
         return entries if list(map(id, variables)) == list(map(id, last)) else None
 
-    def run(
-        self, action: Action, entries: tuple[Entry, ...], given: Sequence[Any] | None, unscale: Tensor = None
-    ) -> None:
-        backend.check_context()
+    def gather(self, entries: tuple[Entry, ...], given: Sequence[Any] | None) -> Gathered:
+        """Checks the gradients and sums them over the replicas, which then all clip, guard and skip alike."""
+        backend.check_context([self.iterations, entries[0].variable])
         checked, kinds = ([], (gradients.DENSE,) * len(entries)) if given is None else gradients.check(given, entries)
-        key = (action, entries, kinds, unscale is None, lowering.situation())
+        return Gathered(entries, backend.summed_over_replicas(checked), kinds)
+
+    def run(self, action: Action, gathered: Gathered, unscale: Tensor = None) -> None:
+        entries, checked, kinds = gathered
+        key = (action, entries, kinds, unscale is None, lowering.situation(), backend.replica(self.iterations))
         plan = self._plans.pop(key, None) or self._plan(action, entries, kinds, unscale is not None)
         self._plans[key] = plan
         if len(self._plans) > _MAX_PLANS:
@@ -168,6 +180,12 @@ class Engine:
                     f"Variable '{entry.name}' is in a lazy group, but its gradient is dense, so every row is "
                     f"updated. The likely cause: {cause}.",
                 )
+        if backend.replica(self.iterations) is not None and keras_internals.called_by_stock_loss_scaling():
+            self.warn_once(
+                "loss scaling",
+                "Keras's LossScaleOptimizer looks for overflow on one replica alone, so weights can turn NaN. "
+                "Pass `keras_optx.LossScaleOptimizer(optimizer)` to `compile`, which looks at the sum.",
+            )
         if any(recipe.sparse for _, recipe in members) and keras_internals.called_by_stock_loss_scaling():
             self.warn_once(
                 "loss scaling",

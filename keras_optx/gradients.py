@@ -11,7 +11,7 @@ from keras_optx.store import Entry
 ABSENT, DENSE, SPARSE = range(3)
 
 
-def check(given: Sequence[Any], entries: Sequence[Entry], warn: bool = True) -> tuple[list[Any], tuple[int, ...]]:
+def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tuple[int, ...]]:
     """The gradients that are not `None`, in standard form, and the kind of each variable's."""
     if len(given) != len(entries):
         raise ValueError(f"Expected a gradient for each of {len(entries)} variables. Received {len(given)}.")
@@ -35,7 +35,7 @@ def check(given: Sequence[Any], entries: Sequence[Entry], warn: bool = True) -> 
         kinds.append(SPARSE if type(gradient) is Rows else DENSE)
     if not gradients:
         raise ValueError("No gradients provided for any variable.")
-    if warn and len(gradients) < len(entries):
+    if len(gradients) < len(entries):
         names = [entry.name for entry, kind in zip(entries, kinds, strict=True) if kind == ABSENT]
         # Worded as Keras words it, so that users' warning filters still apply.
         warnings.warn(f"Gradients do not exist for variables {names}, so they are left as they are.", stacklevel=4)

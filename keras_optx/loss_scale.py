@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_optx import gradients, hyperparameters, loops
+from keras_optx import hyperparameters, loops
 from keras_optx.backends import Rows, Tensor, Variable, backend
 from keras_optx.optimizer import Optimizer
 from keras_optx.roster import as_list
@@ -95,11 +95,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         if not (grads := as_list(grads, "grads")):
             return
         engine = self.inner_optimizer._engine
-        entries = self.inner_optimizer._prepare(action, variables)
-        finite = self.check_finite(gradients.check(grads, entries, warn=False)[0])
+        gathered = engine.gather(self.inner_optimizer._prepare(action, variables), grads)
+        finite = self.check_finite(gathered.gradients)
         scale = backend.read(self.dynamic_scale)
         unscale = 1 / backend.cast(scale, backend.scalar_dtype)
-        backend.when(finite, lambda: engine.run(action, entries, grads, unscale), engine.variables_of_step(entries))
+        backend.when(finite, lambda: engine.run(action, gathered, unscale), engine.variables_of_step(gathered.entries))
 
         where, steps = backend.functions["where"], backend.read(self.step_counter) + 1
         grows = steps >= self.dynamic_growth_steps

@@ -15,7 +15,7 @@ from keras_optx.groups import Group, Groups, group_from_config
 from keras_optx.guards import Guard
 from keras_optx.hyperparameters import Choice, ClipLimit, Flag, LossScale, Number, Period
 from keras_optx.roster import Exclusions, as_list
-from keras_optx.selection import Selection, path_of
+from keras_optx.selection import Selection
 from keras_optx.settings import Settings
 from keras_optx.state import StateIO
 from keras_optx.step.formulas import ACCUMULATOR, CLIPS, Hyperparameters, Slots, guard_name
@@ -146,7 +146,6 @@ class Optimizer(keras.optimizers.Optimizer):
     @backend.untraced
     def build(self, variables: Sequence[Variable]) -> None:
         """Creates the state of those `variables` that have none yet. The rest keep theirs."""
-        backend.check_context()
         self._engine.enrol(as_list(variables, "variables"))
         was_built, self.built = self.built, True
         is_resumed = not was_built and self._state.finish_restoring()
@@ -168,13 +167,13 @@ class Optimizer(keras.optimizers.Optimizer):
         """Applies the accumulated sums and clears them. A variable that was given no gradient stays as it is."""
         if not self._accumulating():
             raise RuntimeError("`step` applies what `accumulate` was given, and that has not been called.")
-        self._engine.run(Action.STEP, self._accumulating(), None)
+        self._engine.run(Action.STEP, self._engine.gather(self._accumulating(), None))
 
     @backend.untraced
     def zero_grad(self) -> None:
         """Discards the accumulated sums."""
         if self._accumulating():
-            self._engine.run(Action.ZERO_GRAD, self._accumulating(), None)
+            self._engine.run(Action.ZERO_GRAD, self._engine.gather(self._accumulating(), None))
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
         """Takes a step down the gradient of `loss_fn()`, and returns the loss before the step.
@@ -191,7 +190,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def _run(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
         if grads := as_list(grads, "grads"):
-            self._engine.run(action, self._prepare(action, variables), grads)
+            self._engine.run(action, self._engine.gather(self._prepare(action, variables), grads))
             reports.watch_eager_steps(self._engine)
 
     def _prepare(self, action: Action, variables: Any) -> tuple[Entry, ...]:
@@ -203,12 +202,13 @@ class Optimizer(keras.optimizers.Optimizer):
                 "Call `optimizer.build(variables)` first."
             )
         if action is Action.ACCUMULATE and not self.manual_accumulation:
-            self.manual_accumulation = True
+            backend.once(lambda: setattr(self, "manual_accumulation", True))
         if variables is None:
             return tuple(self._engine.store.listed())
         variables = as_list(variables, "trainable_variables")
-        if not self.built:
-            self.build(variables)
+        if not self.built or not self._engine.knows(variables):
+            backend.check_context([self._iterations, *filter(backend.is_variable, variables)])
+            backend.once(lambda: self.build(variables))
         return self._engine.entries_of_last_call(variables) or self._engine.enrol(variables)
 
     def _accumulating(self) -> tuple[Entry, ...]:
@@ -317,16 +317,9 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Overwrites the variables with their averages, if there are any. `fit` calls it when it ends."""
-        store, roster = self._engine.store, self._engine.roster
-        averaging.overwrite_with_averages(store, var_list)
+        averaging.overwrite_with_averages(self._engine.store, var_list)
         reports.warn_if_skipping(self._engine)
-        missed = [v for v in var_list if backend.identity(v) in roster.frozen_when_built and not store.find(v)]
-        if missed and self.built:
-            warnings.warn(
-                f"Variable '{path_of(missed[0])}' was unfrozen after the train step was traced, and has not been "
-                "trained. Use `keras_optx.callbacks.Unfreeze`, `optimizer.add_group(group, model=model)` or `compile`.",
-                stacklevel=2,
-            )
+        reports.warn_if_never_trained(self._engine, var_list)
 
     # `SwapEMAWeights` zips these two private lists, so the variables that have an average come first.
 

@@ -1,12 +1,14 @@
 """What an optimizer can tell of its steps. All of it reads state, and so waits for the device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_optx import hyperparameters
-from keras_optx.backends import backend
+from keras_optx.backends import Variable, backend
 from keras_optx.engine import Engine
+from keras_optx.selection import path_of
 from keras_optx.step.formulas import CLIPS, UPDATES
 
 _SKIPS_WORTH_A_WARNING = 50
@@ -40,6 +42,21 @@ def warn_if_skipping(engine: Engine) -> None:
             f"Every one of the last {in_a_row} steps was skipped by the guards {list(engine.guards)}. "
             "Check that the loss is finite, and that their limits are not too low.",
         )
+
+
+def warn_if_never_trained(engine: Engine, variables: Sequence[Variable]) -> None:
+    """Keras goes on with a step that was traced before a layer was unfrozen, and says nothing."""
+    thawed = [variable for variable in variables if backend.identity(variable) in engine.roster.frozen_when_built]
+    if not thawed or backend.current_trace([engine.iterations.value]) is not None or not _updates(engine):
+        return
+    for variable in thawed:
+        entry = engine.store.find(variable)
+        if entry is None or engine.store.counters[UPDATES].get([entry.index]) == [0]:
+            return engine.warn_once(
+                "never trained",
+                f"Variable '{path_of(variable)}' was unfrozen, but has not been trained. A step that is already "
+                "traced misses it: use `keras_optx.callbacks.Unfreeze`, `add_group(group, model=model)` or `compile`.",
+            )
 
 
 def watch_eager_steps(engine: Engine) -> None:

@@ -56,6 +56,7 @@ class Entry:
 class Store:
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         self._scope_name = optimizer.name
+        self._home = optimizer._iterations
         self.entries: dict[Hashable, Entry] = {}  # In the order in which they are listed and saved.
         self.counters: dict[str, Counter] = {}
         self.counters_in_use: Sequence[str] = ()
@@ -143,7 +144,7 @@ class Store:
         self, name: str, shape: Sequence[int], dtype: str, beside: Variable = None, **arguments: Any
     ) -> keras.Variable:
         arguments.setdefault("initializer", "zeros")
-        with backend.beside(beside), keras.name_scope(self._scope_name):
+        with backend.beside(self._home if beside is None else beside), keras.name_scope(self._scope_name):
             return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
 
 

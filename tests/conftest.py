@@ -4,6 +4,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Most of the suite's time would go in LLVM, optimizing steps that run a few times on a few numbers.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
+if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
+    import tensorflow as tf
+
+    # Two devices, for replicas. This has to come before TensorFlow's first operation.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+
 import keras
 import pytest
 from helpers import BACKEND, LOWERINGS

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import finish, run_python, start_python
 
+import keras_optx as ox
 from keras_optx import expression, tracer
 from keras_optx.native import cache, toolchain
 from keras_optx.program import Program
@@ -71,6 +72,24 @@ def test_the_sort_that_a_gpu_uses_agrees_with_ours(ops):
     (ours,) = ops.OptxOrderRows(indices=[indices], values=[np.ones(5000)], **arguments)
     for order in (ours, sort_rows(indices)):
         np.testing.assert_array_equal(order, [np.sort(indices), np.argsort(indices, stable=True)])
+
+
+def test_a_saved_train_step_runs_in_a_fresh_process_after_load_ops(native, tmp_path):
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.w, module.optimizer = tf.Variable([1.0]), ox.SGD(0.25, momentum=0.5)
+    module.step = tf.function(lambda g: module.optimizer.apply([g], [module.w]))
+    module.step.get_concrete_function(tf.ones(1))
+    tf.saved_model.save(module, str(tmp_path))
+    code = """
+        import sys, tensorflow as tf, keras_optx
+        keras_optx.load_ops()
+        module = tf.saved_model.load(sys.argv[1])
+        module.step(tf.ones(1)), module.step(tf.ones(1))
+        print(module.w.numpy())
+    """
+    assert run_python(code, tmp_path) == "[0.375]\n"
 
 
 def test_a_program_that_was_never_traced_here_is_compiled_on_demand(ops):

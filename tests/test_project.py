@@ -8,9 +8,8 @@ import sys
 
 import pytest
 import table
-from helpers import ROOT, run_python, variable
+from helpers import ROOT, run_python
 
-import keras_optx as ox
 from keras_optx.native import kernels, toolchain
 from keras_optx.native.source import kernel_source
 
@@ -98,14 +97,6 @@ def test_tensorflow_need_not_be_installed():
         print(losses[-1] < losses[0])
     """
     assert run_python(code) == "True\n"
-
-
-@on_tensorflow
-def test_a_strategy_is_refused_rather_than_wrong():
-    import tensorflow as tf
-
-    with tf.distribute.OneDeviceStrategy("CPU").scope(), pytest.raises(NotImplementedError, match="OneDeviceStrategy"):
-        ox.SGD().build([variable([1])])
 
 
 @pytest.mark.only("jax")

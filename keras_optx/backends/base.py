@@ -138,7 +138,7 @@ class Backend(abc.ABC):
     ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
         """The loss, the gradients of the scaled loss, and the variables that they are for."""
 
-    def beside(self, variable: Variable | None) -> AbstractContextManager[Any]:
+    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
         """A scope in which new variables are made where `variable` lives."""
         return self.eagerly()
 
@@ -172,5 +172,17 @@ class Backend(abc.ABC):
     def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
         return then() if condition else otherwise()
 
-    def check_context(self) -> None:  # noqa: B027 - most backends can step anywhere.
-        """Raises if a step cannot give the right result where it is being called."""
+    # Replicas, where the framework leaves them to the optimizer.
+
+    def check_context(self, variables: Sequence[Variable]) -> None:  # noqa: B027
+        """Raises if a step on `variables` cannot give the right result where it is being called."""
+
+    def replica(self, variable: Variable) -> Hashable:
+        """Tells apart the replicas that each have a copy of `variable`. `None` if there is one."""
+        return None
+
+    def once(self, action: Callable[[], Any]) -> None:
+        action()
+
+    def summed_over_replicas(self, gradients: list[Any]) -> list[Any]:
+        return gradients

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_optx.backends import replicas
 from keras_optx.backends.base import Backend, Function, Rows, StepFunction, Tensor, Variable
 
 _DTYPES = {"float32": tf.float32, "float64": tf.float64}
@@ -93,11 +94,15 @@ class TensorFlowBackend(Backend):
     def is_variable(self, candidate: object) -> bool:
         return isinstance(candidate, keras.Variable | tf.Variable)
 
-    def resource(self, variable: Variable) -> tf.Variable:
+    def _whole(self, variable: Variable) -> tf.Variable:
         return getattr(variable, "_value", None) if isinstance(variable, keras.Variable) else variable
 
+    def resource(self, variable: Variable) -> tf.Variable:
+        """The `tf.Variable` that a step here reads and writes."""
+        return replicas.component(self._whole(variable))
+
     def identity(self, variable: Variable) -> int:
-        return id(self.resource(variable))
+        return id(self._whole(variable))
 
     def read(self, variable: Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value if isinstance(variable, keras.Variable) else variable)
@@ -129,12 +134,12 @@ class TensorFlowBackend(Backend):
     ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
         with tf.GradientTape() as tape:
             for variable in variables or ():
-                tape.watch(self.resource(variable))
+                tape.watch(self._whole(variable))
             loss = loss_fn()
             scaled = scale(loss)
         if variables is None:
             variables = [owner for owner in self._keras_variables(tape.watched_variables()) if owner.trainable]
-        return loss, tape.gradient(scaled, [self.resource(variable) for variable in variables]), variables
+        return loss, tape.gradient(scaled, [self._whole(variable) for variable in variables]), variables
 
     @tf.autograph.experimental.do_not_convert
     def _keras_variables(self, resources: Sequence[tf.Variable]) -> list[Variable]:
@@ -142,7 +147,7 @@ class TensorFlowBackend(Backend):
 
         def owner(resource: tf.Variable) -> Variable | None:
             found = self._owners[id(resource)]() if id(resource) in self._owners else None
-            return found if found is not None and self.resource(found) is resource else None
+            return found if found is not None and self._whole(found) is resource else None
 
         if any(owner(resource) is None for resource in resources):
             wrappers = [found for found in gc.get_objects() if issubclass(type(found), keras.Variable)]
@@ -151,9 +156,13 @@ class TensorFlowBackend(Backend):
         return [owner(resource) for resource in resources]
 
     @contextlib.contextmanager
-    def beside(self, variable: Variable | None) -> Iterator[None]:
-        device = None if variable is None else self.resource(variable).device
-        with self.eagerly(), tf.device(device) if device else contextlib.nullcontext():
+    def beside(self, variable: Variable) -> Iterator[None]:
+        resource = self._whole(variable)
+        with (
+            self.eagerly(),
+            replicas.scope_of(resource) or contextlib.nullcontext(),
+            tf.distribute.get_strategy().extended.colocate_vars_with(resource),
+        ):
             yield
 
     def eagerly(self) -> AbstractContextManager[Any]:
@@ -201,10 +210,21 @@ class TensorFlowBackend(Backend):
     def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
         return tf.cond(condition, then, otherwise)
 
-    def check_context(self) -> None:
-        if tf.distribute.has_strategy():
-            name = type(tf.distribute.get_strategy()).__name__
-            raise NotImplementedError(f"keras-optx does not run under tf.distribute's {name}.")
+    def check_context(self, variables: Sequence[Variable]) -> None:
+        replicas.check([self._whole(variable) for variable in variables])
+
+    def replica(self, variable: Variable) -> Hashable:
+        context = replicas.context()
+        return id(self.resource(variable)) if context and context.num_replicas_in_sync > 1 else None
+
+    def once(self, action: Callable[[], Any]) -> None:
+        replicas.once(action)
+
+    def summed_over_replicas(self, gradients: list[Any]) -> list[Any]:
+        if not tf.distribute.has_strategy():
+            return gradients
+        sums = replicas.summed([tf.IndexedSlices(g.values, g.indices) if isinstance(g, Rows) else g for g in gradients])
+        return [Rows(g.indices, g.values) if isinstance(g, tf.IndexedSlices) else g for g in sums]
 
 
 def _with_shape(x: Tensor, shape: tuple[int | None, ...], name: str) -> Tensor:
