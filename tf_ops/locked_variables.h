@@ -4,6 +4,7 @@
 #define OPTX_LOCKED_VARIABLES_H_
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "tensorflow/core/framework/op_kernel.h"
@@ -14,17 +15,20 @@ namespace optx {
 
 class LockedVariables {
  public:
+  // Spelt this way because TensorFlow is replacing the type.
+  using Lock = decltype(std::declval<tensorflow::Var&>().mu());
+
   LockedVariables() = default;
   LockedVariables(const LockedVariables&) = delete;
 
   ~LockedVariables() TF_NO_THREAD_SAFETY_ANALYSIS {
-    for (tensorflow::mutex* lock : held_) lock->unlock();
+    for (Lock lock : held_) lock->unlock();
   }
 
   absl::Status Acquire(tensorflow::OpKernelContext* context,
                        const tensorflow::OpInputList& handles) TF_NO_THREAD_SAFETY_ANALYSIS {
     variables_.resize(handles.size());
-    std::vector<tensorflow::mutex*> locks(handles.size());
+    std::vector<Lock> locks(handles.size());
     for (int i = 0; i < handles.size(); ++i) {
       if (handles[i].NumElements() != 1) return absl::InvalidArgumentError("Expected one variable to a handle.");
       const auto& handle = *static_cast<const tensorflow::ResourceHandle*>(handles[i].data());
@@ -37,7 +41,7 @@ class LockedVariables {
       return absl::InvalidArgumentError("The same variable is given twice.");
     }
     held_.swap(locks);
-    for (tensorflow::mutex* lock : held_) lock->lock();
+    for (Lock lock : held_) lock->lock();
     for (const auto& variable : variables_) {
       if (!variable->is_initialized) return absl::FailedPreconditionError("A variable is not initialized.");
     }
@@ -63,7 +67,7 @@ class LockedVariables {
 
  private:
   std::vector<tensorflow::core::RefCountPtr<tensorflow::Var>> variables_;
-  std::vector<tensorflow::mutex*> held_;
+  std::vector<Lock> held_;
 };
 
 }  // namespace optx

@@ -35,8 +35,7 @@ class OnCpu {
     if (const int workers = pass.Start(threads.num_threads); workers == 1) {
       work(0, 1);
     } else {
-      constexpr int64_t kWorthAThreadEach = int64_t{1} << 30;
-      threads.workers->ParallelFor(workers, kWorthAThreadEach, work);
+      threads.workers->ParallelFor(workers, tensorflow::thread::ThreadPool::SchedulingParams::Fixed(1), work);
     }
     pass.CollectNorms(norms);
     return absl::OkStatus();
