@@ -117,6 +117,9 @@ SUITES = {
         _on_torch("Adam", "bert", "adam", ("PyTorch fused", "torch:adam:-", 1.0)),
         _on_torch("Adam", "small", "adam", ("PyTorch fused", "torch:adam:-"), ("Keras", "keras:adam:torch")),
     ],
+    "mirrored": [
+        _rows("Adam, resnet50, 2 replicas", "resnet50", "optx:adam:mirrored", ("Keras", "keras:adam:mirrored", 1.5))
+    ],
     "features": [
         [
             _feature("50 groups", "groups", 1 / 1.05),

@@ -176,6 +176,27 @@ def keras_step(workload, recipe, library, mode):
     return step
 
 
+def mirrored_step(workload, recipe, library):
+    """The all-reduce and both replicas' updates, on two CPU devices."""
+    import keras
+    import tensorflow as tf
+
+    (cpu,) = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        variables, gradients = ([keras.Variable(_normal(shape)) for shape in SHAPES[workload]] for _ in range(2))
+        optimizer = _optimizer(library, recipe, variables)
+        optimizer.build(variables)
+
+    def on_replica():
+        optimizer.apply([tf.convert_to_tensor(gradient) for gradient in gradients], variables)
+
+    step = tf.function(lambda: strategy.run(on_replica), autograph=False).get_concrete_function()
+    _check_lowering(optimizer, "graph")
+    return step
+
+
 def _check_lowering(optimizer, mode):
     expected = "xla" if mode == "xla" else "native"
     if not getattr(optimizer, "lowering", expected).startswith(expected):

@@ -33,6 +33,8 @@ def main(workload, contestant):
         step, steps_per_call = steps.fit_epoch(workload, recipe, library, mode)
     elif library in ("torch", "optax"):
         step = getattr(steps, f"{library}_step")(workload, recipe)
+    elif mode == "mirrored":
+        step = steps.mirrored_step(workload, recipe, library)
     else:
         step = steps.keras_step(workload, recipe, library, mode)
     print(json.dumps(_timed(step)), flush=True)

@@ -1,6 +1,7 @@
 """Fused optimizers for Keras 3."""
 
 from keras_optx import callbacks, compat, guards, schedules
+from keras_optx.backends import backend as _backend
 from keras_optx.catalogue import create, from_keras
 from keras_optx.groups import Group, layerwise_decay
 from keras_optx.loss_scale import LossScaleOptimizer
@@ -13,6 +14,9 @@ from keras_optx.optimizers.adagrad import Adagrad
 from keras_optx.optimizers.adam import Adam, AdamW, AMSGrad, LazyAdam
 from keras_optx.optimizers.rmsprop import RMSprop
 from keras_optx.optimizers.sgd import SGD
+
+if _backend.name == "tensorflow":
+    from keras_optx import distribute as distribute
 
 __version__ = "0.1.0"
 

@@ -1,4 +1,4 @@
-"""`python -m keras_optx info|build`."""
+"""`python -m keras_optx info|build|serve`."""
 
 import argparse
 import sys
@@ -66,15 +66,26 @@ def build() -> None:
     print(f"The native lowering is ready, in {cache.directory()}")
 
 
+def serve(host: str | None) -> None:
+    """Runs the parameter server, worker or table server that TF_CONFIG names, with our ops loaded."""
+    from keras_optx.distribute import cluster
+
+    cluster.serve(host)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m keras_optx", description=keras_optx.__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (info, build):
+    for command in (info, build, serve):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
+    commands.choices["serve"].add_argument("--host", help="where a table server listens (default: 127.0.0.1)")
+    arguments = vars(parser.parse_args())
     try:
-        parser.parse_args().run()
-    except (toolchain.NativeUnavailableError, ValueError) as error:
+        arguments.pop("run")(**arguments)
+    except (toolchain.NativeUnavailableError, ValueError, OSError, ImportError) as error:
         sys.exit(f"keras-optx: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,20 @@ class Counter:
     def read(self, indices: Sequence[int]) -> Tensor:
         return backend.take(backend.concatenate([backend.read(page) for page in self.pages]), indices)
 
+    def add(self, indices: Sequence[int], increments: Tensor | int) -> None:
+        """Adds one increment to all those entries, or one to each."""
+        position_of = {index: position for position, index in enumerate(indices)}
+        for page, span in zip(self.pages, self._spans, strict=True):
+            is_counted = np.array([index in position_of for index in span])
+            if not is_counted.any():
+                continue
+            if isinstance(increments, int):
+                backend.add(page, backend.constant(is_counted * increments, page.dtype))
+            else:
+                own = backend.cast(increments, page.dtype)
+                own = backend.take(own, [position_of.get(index, 0) for index in span]) if len(own.shape) else own
+                backend.add(page, own * backend.constant(is_counted, page.dtype))
+
     def write(self, indices: Sequence[int], values: Tensor) -> None:
         position_of = {index: position for position, index in enumerate(indices)}
         for page, span in zip(self.pages, self._spans, strict=True):

@@ -1,7 +1,7 @@
 """Runs steps: finds or makes the plan for a call, and feeds it."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -20,6 +20,7 @@ _MAX_PLANS = 32
 
 
 class Gathered(NamedTuple):
+    action: Action
     entries: tuple[Entry, ...]
     gradients: list[Any]  # Of those entries that have one.
     kinds: tuple[int, ...]
@@ -56,11 +57,10 @@ class Engine:
     def all_variables(self) -> list[keras.Variable]:
         return [*self._optimizer._variables, *self.store.all_variables()]
 
-    def variables_of_step(self, entries: Sequence[Entry]) -> list[Variable]:
-        """All that a step on `entries` may touch."""
-        everyone = dict.fromkeys([*entries, *self.store.listed()])
+    def variables_of(self, entries: Iterable[Entry]) -> list[Variable]:
+        """The variables and slots of `entries`, and all else that a step may touch."""
         own = [*self._optimizer._variables, *self.store.shared_variables()]
-        return [*own, *(variable for entry in everyone for variable in entry.variables())]
+        return [*own, *(variable for entry in dict.fromkeys(entries) for variable in entry.variables())]
 
     def check_attached(self) -> None:
         if keras_internals.is_emptied(self.iterations):
@@ -94,22 +94,40 @@ class Engine:
             self._plans = {}
         return self._last_call[1]
 
-    def knows(self, variables: Sequence[Variable]) -> bool:
-        return self.entries_of_last_call(variables) is not None or all(map(self.store.find, variables))
-
     def entries_of_last_call(self, variables: Sequence[Variable]) -> tuple[Entry, ...] | None:
         last, entries = self._last_call
         return entries if list(map(id, variables)) == list(map(id, last)) else None
 
-    def gather(self, entries: tuple[Entry, ...], given: Sequence[Any] | None) -> Gathered:
-        """Checks the gradients and sums them over the replicas, which then all clip, guard and skip alike."""
-        backend.check_context([self.iterations, entries[0].variable])
-        checked, kinds = ([], (gradients.DENSE,) * len(entries)) if given is None else gradients.check(given, entries)
-        return Gathered(entries, backend.summed_over_replicas(checked), kinds)
+    def gather(
+        self, action: Action, entries: tuple[Entry, ...], given: Sequence[Any] | None, then: Callable[[Gathered], None]
+    ) -> None:
+        """Checks the gradients, and calls `then` with them once for all replicas, which so clip and skip alike.
 
-    def run(self, action: Action, gathered: Gathered, unscale: Tensor = None) -> None:
-        entries, checked, kinds = gathered
-        key = (action, entries, kinds, unscale is None, lowering.situation(), backend.replica(self.iterations))
+        They are summed over the replicas, but for those that each replica is to accumulate by itself.
+        """
+        backend.check_context(self.iterations, [entries[0].variable])
+        checked, kinds = ([], (gradients.DENSE,) * len(entries)) if given is None else gradients.check(given, entries)
+        accumulates = action is not Action.APPLY or self.settings.get(0, "gradient_accumulation_steps")
+        if accumulates and backend.is_asynchronous():
+            raise NotImplementedError(
+                "Gradients cannot be accumulated under `ParameterServerStrategy`: workers would add to the sums "
+                "while others apply them. Add up the gradients of several batches in the step, and apply them once."
+            )
+        if backend.replica_count() == 1:
+            return backend.together(lambda own: then(Gathered(action, entries, own, kinds)), checked)
+        self._check_loss_scaling()
+        variables = [entry.variable for entry, kind in zip(entries, kinds, strict=True) if kind != gradients.ABSENT]
+
+        def sum_and_go_on(each: list[Any]) -> None:
+            totals = backend.summed(each, variables[: len(each)], with_mirrored=not accumulates)
+            then(Gathered(action, entries, totals, kinds))
+
+        backend.together(sum_and_go_on, checked)
+
+    def run(self, gathered: Gathered, unscale: Tensor = None) -> None:
+        action, entries, checked, kinds = gathered
+        copies = tuple(map(id, backend.copies(self.iterations)))
+        key = (action, entries, kinds, unscale is None, lowering.situation(), copies)
         plan = self._plans.pop(key, None) or self._plan(action, entries, kinds, unscale is not None)
         self._plans[key] = plan
         if len(self._plans) > _MAX_PLANS:
@@ -124,6 +142,8 @@ class Engine:
         counts = self._counts(constrained) if constrained and plan.may_hold_back else None
         plan.run(checked, scheduled)
         self._constrain(constrained, counts)
+        if (period := self.settings.get(0, "broadcast_every")) and plan.updates:
+            self._broadcast_if_due(period, entries)
         self.calls += 1
         self.lowering_name = plan.lowering_name
 
@@ -134,6 +154,9 @@ class Engine:
             for entry, kind in zip(entries, kinds, strict=True)
             if kind != gradients.ABSENT
         ]
+        for entry, own in members:
+            if own.sparse and not entry.has_been_sparse:
+                entry.has_been_sparse, self._plans = True, {}
         present = {entry for entry, _ in members}
         absent = [Member(e, recipe(e)) for e in self.store.listed() if e not in present and ACCUMULATOR in e.columns]
         if action in (Action.APPLY, Action.ACCUMULATE):
@@ -146,10 +169,19 @@ class Engine:
             unscale=None if is_scaled else 1 / (self.settings.get(0, "loss_scale_factor") or 1),
             scheduled_rows=self._scheduled_rows,
         )
+        involved = [entry for entry, _ in (*members, *absent)]
         return lowering.lower(
-            lambda chosen: Plan(action, members, absent, self._formulas, sources, chosen),
-            [entry.variable for entry, _ in members],
+            lambda chosen: Plan(action, members, absent, self._formulas, sources, chosen, self.variables_of(involved)),
+            [entry.variable for entry in involved],
+            home=self.iterations,
         )
+
+    def _broadcast_if_due(self, period: int, entries: Sequence[Entry]) -> None:
+        if backend.replica_count() > 1:
+            calls = period * (self.settings.get(0, "gradient_accumulation_steps") or 1)
+            variables = self.variables_of(entries)
+            is_due = backend.read(self.iterations) % calls == 0
+            backend.when(is_due, lambda: backend.broadcast_variables(variables), variables)
 
     def _record(self, trace: object, plan: Plan) -> None:
         if trace is backend and (model := keras_internals.calling_model(self._optimizer, directly=False)):
@@ -180,18 +212,22 @@ class Engine:
                     f"Variable '{entry.name}' is in a lazy group, but its gradient is dense, so every row is "
                     f"updated. The likely cause: {cause}.",
                 )
-        if backend.replica(self.iterations) is not None and keras_internals.called_by_stock_loss_scaling():
-            self.warn_once(
-                "loss scaling",
-                "Keras's LossScaleOptimizer looks for overflow on one replica alone, so weights can turn NaN. "
-                "Pass `keras_optx.LossScaleOptimizer(optimizer)` to `compile`, which looks at the sum.",
-            )
         if any(recipe.sparse for _, recipe in members) and keras_internals.called_by_stock_loss_scaling():
             self.warn_once(
                 "loss scaling",
                 "Keras's LossScaleOptimizer builds a mask as large as the table to check a sparse gradient. "
                 "Pass `keras_optx.LossScaleOptimizer(optimizer)` to `compile`, which checks the given rows alone.",
             )
+
+    def _check_loss_scaling(self) -> None:
+        if keras_internals.called_by_stock_loss_scaling():
+            message = (
+                "Keras's LossScaleOptimizer looks for overflow on one replica alone, so weights can turn NaN and "
+                "workers can hang. Pass `keras_optx.LossScaleOptimizer(optimizer)` to `compile`, which looks at all."
+            )
+            if backend.has_other_workers():
+                raise NotImplementedError(message)
+            self.warn_once("loss scaling", message)
 
     def warn_once(self, topic: Any, message: str) -> None:
         if topic not in self._warned:

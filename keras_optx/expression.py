@@ -92,6 +92,7 @@ class Column(NamedTuple):
     name: str
     per_row: bool = False
     initial: str | None = None  # The hyperparameter that it starts at, if not 0.
+    per_replica: bool = False  # Whether the replicas' copies differ, and stand for their sum.
 
 
 class Norm(NamedTuple):

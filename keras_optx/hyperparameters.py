@@ -156,11 +156,11 @@ def declared_settings(cls: type) -> dict[str, Setting]:
     }
 
 
-def check_integer(value: Any, name: str, minimum: int) -> int:
+def check_integer(value: Any, name: str, minimum: int, bits: int = 31) -> int:
     number = as_float(value)
-    if number is None or not number.is_integer() or not minimum <= number < 2**31:
+    if number is None or not number.is_integer() or not minimum <= number < 2**bits:
         raise ValueError(
-            f"Argument `{name}` must be an integer from {minimum} to 2**31 - 1. Received: {name}={value!r}"
+            f"Argument `{name}` must be an integer from {minimum} to 2**{bits} - 1. Received: {name}={value!r}"
         )
     return int(number)
 

@@ -4,8 +4,10 @@ Keras tells an optimizer neither which model it serves nor when that model's tra
 change. Where that matters, the answer is read off the call stack; callers cope with not getting one.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -116,8 +118,31 @@ def value_in_stateless_scope(variable: keras.Variable) -> Any:
     return None if scope is None else scope.get_current_value(variable)
 
 
-def layout_of(variable: Any) -> Any:
-    return getattr(variable, "_layout", None)
+def layout_like(variable: Any, rank: int) -> dict[str, Any]:
+    """The argument that shards a new variable as the first `rank` axes of `variable` are, or else not at all.
+
+    Left to itself, Keras would search the new variable's path for the patterns of the model's layout map.
+    """
+    layout, distribution = getattr(variable, "_layout", None), keras.distribution.distribution()
+    if layout is None and distribution is None:
+        return {}
+    if layout is not None and rank == len(variable.shape):
+        return {"layout": layout}
+    axes = () if layout is None else getattr(layout, "axes", None) or tuple(getattr(layout, "spec", ()))
+    mesh = getattr(layout, "device_mesh", None) or getattr(distribution, "device_mesh", None)
+    return {"layout": keras.distribution.TensorLayout([*axes, *[None] * rank][:rank], mesh)} if mesh else {}
+
+
+def strategy_scope(model: keras.Model) -> AbstractContextManager[Any]:
+    return model._distribute_strategy.scope() if model._distribute_strategy else contextlib.nullcontext()
+
+
+def resume_at(model: keras.Model, epoch: int | None) -> None:
+    model._initial_epoch = epoch
+
+
+def adopt_weight(layer: keras.Layer, variable: keras.Variable) -> None:
+    layer._track_variable(variable)
 
 
 def stock_slots(optimizer: keras.optimizers.Optimizer) -> dict[str, tuple[list[Any], float]]:

@@ -1,12 +1,14 @@
 """Dynamic loss scaling that costs what the gradients cost."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_optx import hyperparameters, loops
-from keras_optx.backends import Rows, Tensor, Variable, backend
+from keras_optx.backends import Copies, Rows, Tensor, Variable, backend
+from keras_optx.engine import Gathered
 from keras_optx.optimizer import Optimizer
 from keras_optx.roster import as_list
 from keras_optx.step.plan import Action
@@ -94,12 +96,22 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def _if_finite(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
         if not (grads := as_list(grads, "grads")):
             return
+        inner = self.inner_optimizer
+        inner._engine.gather(action, inner._prepare(action, variables), grads, self._run_if_finite)
+
+    def _finite_everywhere(self, gradients: Sequence[Any]) -> Tensor:
+        if not isinstance(gradients[0], Copies):
+            return self.check_finite(gradients)
+        each = itertools.zip_longest(*gradients)  # A variable that is held once has one copy.
+        return backend.on_all_replicas(Copies(map(self.check_finite, each)))
+
+    def _run_if_finite(self, gathered: Gathered) -> None:
         engine = self.inner_optimizer._engine
-        gathered = engine.gather(self.inner_optimizer._prepare(action, variables), grads)
-        finite = self.check_finite(gathered.gradients)
+        finite = self._finite_everywhere(gathered.gradients)
         scale = backend.read(self.dynamic_scale)
         unscale = 1 / backend.cast(scale, backend.scalar_dtype)
-        backend.when(finite, lambda: engine.run(action, gathered, unscale), engine.variables_of_step(gathered.entries))
+        touched = engine.variables_of([*gathered.entries, *engine.store.listed()])
+        backend.when(finite, lambda: engine.run(gathered, unscale), touched)
 
         where, steps = backend.functions["where"], backend.read(self.step_counter) + 1
         grows = steps >= self.dynamic_growth_steps

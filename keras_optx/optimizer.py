@@ -14,7 +14,7 @@ from keras_optx.expression import Column, Value
 from keras_optx.groups import Group, Groups, group_from_config
 from keras_optx.guards import Guard
 from keras_optx.hyperparameters import Choice, ClipLimit, Flag, LossScale, Number, Period
-from keras_optx.roster import Exclusions, as_list
+from keras_optx.roster import Exclusions, as_list, checked_variables
 from keras_optx.selection import Selection
 from keras_optx.settings import Settings
 from keras_optx.state import StateIO
@@ -43,6 +43,7 @@ class Optimizer(keras.optimizers.Optimizer):
         track_grad_norm: Whether `stats()` gives the gradient's norm even where no clip or guard needs it.
         manual_accumulation: Whether to allocate the accumulators of `accumulate` when building. Its first
             call does so otherwise.
+        broadcast_every: Under `tf.distribute`, the number of updates after which `broadcast_variables` runs.
     """
 
     slots: ClassVar[Sequence[Column]] = ()
@@ -67,6 +68,7 @@ class Optimizer(keras.optimizers.Optimizer):
     lazy = Flag()
     track_grad_norm = Flag(per_group=False)
     manual_accumulation = Flag(per_group=False)
+    broadcast_every = Period(1, per_group=False)
 
     def __init__(
         self,
@@ -92,6 +94,7 @@ class Optimizer(keras.optimizers.Optimizer):
         guards: Sequence[Guard] = (),
         track_grad_norm: bool = False,
         manual_accumulation: bool = False,
+        broadcast_every: int | None = None,
         **kwargs: Any,
     ) -> None:
         values = {**locals(), **kwargs}
@@ -167,13 +170,13 @@ class Optimizer(keras.optimizers.Optimizer):
         """Applies the accumulated sums and clears them. A variable that was given no gradient stays as it is."""
         if not self._accumulating():
             raise RuntimeError("`step` applies what `accumulate` was given, and that has not been called.")
-        self._engine.run(Action.STEP, self._engine.gather(self._accumulating(), None))
+        self._engine.gather(Action.STEP, self._accumulating(), None, self._engine.run)
 
     @backend.untraced
     def zero_grad(self) -> None:
         """Discards the accumulated sums."""
         if self._accumulating():
-            self._engine.run(Action.ZERO_GRAD, self._engine.gather(self._accumulating(), None))
+            self._engine.gather(Action.ZERO_GRAD, self._accumulating(), None, self._engine.run)
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
         """Takes a step down the gradient of `loss_fn()`, and returns the loss before the step.
@@ -183,6 +186,17 @@ class Optimizer(keras.optimizers.Optimizer):
         """
         return loops.minimize(self, loss_fn, variables)
 
+    def broadcast_variables(self, variables: Sequence[Variable] | None = None) -> None:
+        """Gives every replica the first one's values. Every worker calls it, outside `strategy.run`.
+
+        `variables` default to those that are being trained, with all of the optimizer's state.
+        """
+        if variables is None and not self.built:
+            raise ValueError("`broadcast_variables` needs `variables`, or an optimizer that is built.")
+        everything = self._engine.variables_of(self._engine.store.listed())
+        chosen = everything if variables is None else checked_variables(as_list(variables, "variables"))
+        backend.once(lambda: backend.broadcast_variables(chosen))
+
     def stateless_apply(
         self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], trainable_variables: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
@@ -190,7 +204,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def _run(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
         if grads := as_list(grads, "grads"):
-            self._engine.run(action, self._engine.gather(self._prepare(action, variables), grads))
+            self._engine.gather(action, self._prepare(action, variables), grads, self._engine.run)
             reports.watch_eager_steps(self._engine)
 
     def _prepare(self, action: Action, variables: Any) -> tuple[Entry, ...]:
@@ -206,10 +220,12 @@ class Optimizer(keras.optimizers.Optimizer):
         if variables is None:
             return tuple(self._engine.store.listed())
         variables = as_list(variables, "trainable_variables")
-        if not self.built or not self._engine.knows(variables):
-            backend.check_context([self._iterations, *filter(backend.is_variable, variables)])
+        if entries := self._engine.entries_of_last_call(variables):
+            return entries
+        if not self.built or not all(map(self._engine.store.find, variables)):
+            backend.check_context(self._iterations, list(filter(backend.is_variable, variables)))
             backend.once(lambda: self.build(variables))
-        return self._engine.entries_of_last_call(variables) or self._engine.enrol(variables)
+        return self._engine.enrol(variables)
 
     def _accumulating(self) -> tuple[Entry, ...]:
         entries = self._engine.store.listed() if self.manual_accumulation else ()

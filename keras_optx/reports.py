@@ -27,7 +27,7 @@ def stats(engine: Engine) -> dict[str, Any]:
     settings, store = engine.settings, engine.store
     is_measured = engine.guards or settings.get(0, "track_grad_norm") or settings.used_by_any_row(CLIPS - {"clipvalue"})
     grad_norm = float(backend.to_numpy(store.grad_norm)) if _updates(engine) and is_measured else None
-    clipped, skipped, _ = backend.to_numpy(store.tallies).tolist()
+    clipped, skipped, _ = store.read_tallies()
     warn_if_skipping(engine)
     return {"grad_norm": grad_norm, "clipped_steps": clipped, "skipped_steps": skipped}
 
@@ -35,7 +35,7 @@ def stats(engine: Engine) -> dict[str, Any]:
 def warn_if_skipping(engine: Engine) -> None:
     if not engine.guards or backend.current_trace([engine.iterations.value]) is not None:
         return
-    _, skipped, in_a_row = backend.to_numpy(engine.store.tallies).tolist()
+    _, skipped, in_a_row = engine.store.read_tallies()
     if in_a_row >= _SKIPS_WORTH_A_WARNING or in_a_row == _updates(engine) > 1:
         engine.warn_once(
             ("skipping", skipped - in_a_row),

@@ -7,12 +7,12 @@ from typing import Any
 import keras
 
 from keras_optx import keras_internals
-from keras_optx.backends import Variable, backend
+from keras_optx.backends import Remote, Variable, backend
 from keras_optx.expression import Column
 from keras_optx.groups import Group, Groups
 from keras_optx.selection import Selection, path_of
 from keras_optx.settings import Settings, Structure
-from keras_optx.step.formulas import CLIPS, Formulas, Recipe
+from keras_optx.step.formulas import AVERAGE, CLIPS, Formulas, Recipe
 from keras_optx.store import Entry, Store
 
 
@@ -48,7 +48,7 @@ class Roster:
 
     def enrol(self, variables: Sequence[Variable]) -> list[Entry]:
         """The entries of `variables`. New ones get their state; a full list sets the order."""
-        _check_variables(variables)
+        checked_variables(variables)
         store = self._store
         if new := [variable for variable in variables if store.find(variable) is None]:
             if not store.entries:
@@ -125,6 +125,11 @@ class Roster:
         entries = list(self._store.entries.values())
         slots, counters = self.needs(entries)
         for entry, columns in zip(entries, slots, strict=True):
+            if isinstance(entry.variable, Remote) and (AVERAGE in columns or entry.variable.constraint):
+                raise NotImplementedError(
+                    f"Table '{entry.name}' is on servers, so it can have no weight average and no constraint. "
+                    "Give it a group with `use_ema=False`."
+                )
             for column in columns:
                 if column not in entry.slots:
                     self._store.add_slot(entry, column, self._settings.start_of(entry.row, column))
@@ -132,7 +137,7 @@ class Roster:
         self._store.use_counters(counters)
 
 
-def _check_variables(variables: Sequence[Variable]) -> None:
+def checked_variables(variables: Sequence[Variable]) -> Sequence[Variable]:
     seen = set()
     for variable in variables:
         if not backend.is_variable(variable):
@@ -140,6 +145,7 @@ def _check_variables(variables: Sequence[Variable]) -> None:
         if backend.identity(variable) in seen:
             raise ValueError(f"Variable '{path_of(variable)}' is given twice. Add its gradients up, and give it once.")
         seen.add(backend.identity(variable))
+    return variables
 
 
 def as_list(variables: Any, argument: str) -> list[Any]:

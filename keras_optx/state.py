@@ -1,5 +1,6 @@
 """Saved state: its format, and loading it only once all of it is known to fit."""
 
+import itertools
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx import hyperparameters
+from keras_optx import blocks, hyperparameters
 from keras_optx.backends import backend
 from keras_optx.engine import Engine
 from keras_optx.expression import Column
@@ -59,7 +60,7 @@ class StateIO:
             "hyperparameters": [{k: _plain(v) for k, v in row.items()} for row in engine.settings.rows],
             "changed": sorted([row, name] for row, name in engine.settings.changed),
             "stats": {
-                **dict(zip(TALLIES, backend.to_numpy(store.tallies).tolist(), strict=True)),
+                **dict(zip(TALLIES, store.read_tallies(), strict=True)),
                 "grad_norm": float(backend.to_numpy(store.grad_norm)),
                 "last_rate": float(backend.to_numpy(store.last_rate)),
             },
@@ -180,12 +181,12 @@ class StateIO:
         engine.settings.change(changes)
         engine.settings.changed = {key for key in map(tuple, state["changed"]) if key in changes}
         self.initial_rate = state["initial_learning_rate"]
-        _assign(engine.iterations, state["iterations"])
+        blocks.assign(engine.iterations, state["iterations"])
         if engine.rate_variable is not None and state["learning_rate"] is not None:
-            _assign(engine.rate_variable, state["learning_rate"])
-        _assign(store.tallies, [state["stats"][name] for name in TALLIES])
-        _assign(store.grad_norm, state["stats"]["grad_norm"])
-        _assign(store.last_rate, state["stats"]["last_rate"])
+            blocks.assign(engine.rate_variable, state["learning_rate"])
+        blocks.assign(store.tallies, [state["stats"][name] for name in TALLIES])
+        blocks.assign(store.grad_norm, state["stats"]["grad_norm"])
+        blocks.assign(store.last_rate, state["stats"]["last_rate"])
         self._write_variables(state, entries)
 
     def _write_variables(self, state: State, entries: Sequence[Entry]) -> None:
@@ -196,23 +197,26 @@ class StateIO:
         for theirs, entry in zip(saved, entries, strict=False):
             for column in entry.columns:
                 if column.name not in theirs["slots"]:
-                    _assign(entry.slots[column], np.full(entry.shape_of(column), settings.start_of(entry.row, column)))
+                    blocks.assign(
+                        entry.slots[column], np.full(entry.shape_of(column), settings.start_of(entry.row, column))
+                    )
                 elif theirs["slots"][column.name] is not None:  # A TensorFlow checkpoint restores slots itself.
-                    _assign(entry.slots[column], theirs["slots"][column.name])
+                    blocks.assign(entry.slots[column], theirs["slots"][column.name])
         for i, variable in enumerate(self.extras()):
             if state["extras"].get(str(i)) is not None:
-                _assign(variable, state["extras"][str(i)])
+                blocks.assign(variable, state["extras"][str(i)])
 
     # Keras's weight files hold arrays under names.
 
     def save_to(self, arrays: Any) -> None:
-        def put(value: Any) -> str:
-            name = f"slot_{len(names)}"
-            names.append(name)
-            arrays[name] = backend.to_numpy(value) if backend.is_variable(value) else value
-            return name
+        def put(value: Any) -> str | list[str]:
+            own = []
+            for piece in blocks.pieces(value):
+                own.append(next(names))
+                arrays[own[-1]] = piece
+            return own[0] if len(own) == 1 else own
 
-        names: list[str] = []
+        names = (f"slot_{number}" for number in itertools.count())
         state = _map_arrays(self.take(read=lambda variable: variable), put)
         arrays["format_version"] = np.array(FORMAT_VERSION)
         arrays["header"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
@@ -220,8 +224,12 @@ class StateIO:
     def read_from(self, arrays: Any) -> State:
         if (version := int(arrays["format_version"])) != FORMAT_VERSION:
             return {"format_version": version}
+
+        def get(name: str | list[str]) -> Any:
+            return blocks.Blocks(arrays, name) if isinstance(name, list) else arrays[name]
+
         try:
-            return _map_arrays(json.loads(np.asarray(arrays["header"]).tobytes()), lambda name: arrays[name])
+            return _map_arrays(json.loads(np.asarray(arrays["header"]).tobytes()), get)
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise ValueError(f"The saved optimizer state is damaged: {error!r}") from error
 
@@ -266,11 +274,6 @@ def _copied(state: State) -> State:
     return _map_arrays(state, np.array)
 
 
-def _assign(variable: Any, value: Any) -> None:
-    with backend.eagerly():
-        variable.assign(backend.constant(value, variable.dtype))
-
-
 def _difference(saved: Sequence[State], entries: Sequence[Entry]) -> str:
     if len(saved) == len(entries):
         return ""
@@ -289,8 +292,12 @@ def _check_count(value: Any, name: str) -> None:
         raise ValueError(f"The saved `{name}` must be a count. Received: {value!r}")
 
 
+def _dtype_of(value: Any) -> np.dtype[Any]:
+    return value.dtype if isinstance(value, blocks.Blocks) else np.asarray(value).dtype
+
+
 def _check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
-    if value is not None and (np.shape(value) != shape or np.asarray(value).dtype.kind not in "fiub"):
+    if value is not None and (np.shape(value) != shape or _dtype_of(value).kind not in "fiub"):
         raise ValueError(f"The saved {name} must hold numbers, in shape {shape}. Its shape is {np.shape(value)}.")
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_optx import keras_internals
-from keras_optx.backends import Variable, backend
+from keras_optx.backends import Remote, Variable, backend
 from keras_optx.counters import Counter
 from keras_optx.expression import WEIGHT, Column
 from keras_optx.program import DTYPES
@@ -27,6 +27,7 @@ class Entry:
     decays: bool
     slots: dict[Column, keras.Variable] = dataclasses.field(default_factory=dict)
     columns: Sequence[Column] = ()  # The slots that its settings need today.
+    has_been_sparse: bool = False
 
     def __post_init__(self) -> None:
         self.name = path_of(self.variable)
@@ -81,6 +82,10 @@ class Store:
             for variable in self._tables:
                 backend.write(variable, backend.constant(values[:, : variable.shape[1]], variable.dtype))
 
+    def read_tallies(self) -> list[int]:
+        # Workers that end a run of skips at the same moment each subtract its length.
+        return np.maximum(backend.to_numpy(self.tallies), 0).tolist()
+
     def find(self, variable: Variable) -> Entry | None:
         return self.entries.get(backend.identity(variable))
 
@@ -100,13 +105,20 @@ class Store:
 
     def add_slot(self, entry: Entry, column: Column, initial: float) -> None:
         name = f"{entry.name.replace('/', '_').replace(':', '_')}_{column.name}"
+        if isinstance(entry.variable, Remote):
+            with backend.beside(self._home):
+                entry.slots[column] = entry.variable.new_slot(name, entry.shape_of(column), entry.dtype, initial)
+            return
+        # Read or saved, such a slot gives the sum over the replicas.
+        is_apart = column.per_replica and backend.is_mirrored(entry.variable)
         entry.slots[column] = self._new_variable(
             name,
             entry.shape_of(column),
             entry.dtype,
             initializer=(lambda shape, dtype: backend.full(shape, initial, dtype)) if initial else "zeros",
             beside=entry.variable,
-            layout=None if column.per_row else keras_internals.layout_of(entry.variable),
+            **keras_internals.layout_like(entry.variable, len(entry.shape_of(column))),
+            **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
         )
         if initial and backend.name == "torch":  # There Keras narrows what an initializer returns to float32.
             backend.write(entry.slots[column], backend.full(entry.shape_of(column), initial, entry.dtype))
@@ -143,7 +155,7 @@ class Store:
     def _new_variable(
         self, name: str, shape: Sequence[int], dtype: str, beside: Variable = None, **arguments: Any
     ) -> keras.Variable:
-        arguments.setdefault("initializer", "zeros")
+        arguments = {"initializer": "zeros", **keras_internals.layout_like(None, len(shape)), **arguments}
         with backend.beside(self._home if beside is None else beside), keras.name_scope(self._scope_name):
             return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
 

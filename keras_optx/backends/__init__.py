@@ -6,9 +6,9 @@ small tensor's whole update.
 
 import keras
 
-from keras_optx.backends.base import Backend, Rows, Tensor, Variable
+from keras_optx.backends.base import Backend, Copies, Remote, Rows, Tensor, Variable
 
-__all__ = ["Backend", "Rows", "Tensor", "Variable", "backend"]
+__all__ = ["Backend", "Copies", "Remote", "Rows", "Tensor", "Variable", "backend"]
 
 
 def _for_keras() -> Backend:

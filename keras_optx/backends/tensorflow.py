@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends import replicas
-from keras_optx.backends.base import Backend, Function, Rows, StepFunction, Tensor, Variable
+from keras_optx.backends import replicas, tf_internals
+from keras_optx.backends.base import Backend, Copies, Function, Remote, Rows, StepFunction, Tensor, Variable
 
 _DTYPES = {"float32": tf.float32, "float64": tf.float64}
 
@@ -98,8 +98,8 @@ class TensorFlowBackend(Backend):
         return getattr(variable, "_value", None) if isinstance(variable, keras.Variable) else variable
 
     def resource(self, variable: Variable) -> tf.Variable:
-        """The `tf.Variable` that a step here reads and writes."""
-        return replicas.component(self._whole(variable))
+        """The `tf.Variable` of one that has a single copy here."""
+        return self.copies(variable)[0]
 
     def identity(self, variable: Variable) -> int:
         return id(self._whole(variable))
@@ -108,7 +108,12 @@ class TensorFlowBackend(Backend):
         return tf.convert_to_tensor(variable.value if isinstance(variable, keras.Variable) else variable)
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        self.resource(variable).assign(value, read_value=False)
+        for copy in self.copies(variable):
+            copy.assign(value, read_value=False)
+
+    def add(self, variable: Variable, increment: Tensor) -> None:
+        for copy in self.copies(variable):
+            copy.assign_add(increment, read_value=False)
 
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if type(given) is tf.__internal__.EagerTensor:
@@ -157,12 +162,7 @@ class TensorFlowBackend(Backend):
 
     @contextlib.contextmanager
     def beside(self, variable: Variable) -> Iterator[None]:
-        resource = self._whole(variable)
-        with (
-            self.eagerly(),
-            replicas.scope_of(resource) or contextlib.nullcontext(),
-            tf.distribute.get_strategy().extended.colocate_vars_with(resource),
-        ):
+        with self.eagerly(), replicas.beside(self._whole(variable)):
             yield
 
     def eagerly(self) -> AbstractContextManager[Any]:
@@ -185,7 +185,7 @@ class TensorFlowBackend(Backend):
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
         traced: list[Any] = []
 
-        def run(gradients: list[Any], scheduled: list[Tensor]) -> None:
+        def run(gradients: list[Any], scheduled: list[Tensor]) -> Any:
             if self.in_xla():
                 return step(gradients, scheduled)
             if not traced:
@@ -193,8 +193,7 @@ class TensorFlowBackend(Backend):
                 function = tf.function(step, jit_compile=True, autograph=False)
                 traced.append(function.get_concrete_function(*signature))
             flat = [part for g in gradients for part in (_padded(g) if isinstance(g, Rows) else (g,))]
-            # The public call checks each argument again, which takes longer than a small model's step.
-            traced[0]._call_flat(flat + scheduled, traced[0].captured_inputs)
+            return tf_internals.call_unchecked(traced[0], flat + scheduled)
 
         return run
 
@@ -210,21 +209,62 @@ class TensorFlowBackend(Backend):
     def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
         return tf.cond(condition, then, otherwise)
 
-    def check_context(self, variables: Sequence[Variable]) -> None:
-        replicas.check([self._whole(variable) for variable in variables])
+    def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:
+        replicas.check(self._whole(own), [self._whole(variable) for variable in variables])
 
-    def replica(self, variable: Variable) -> Hashable:
-        context = replicas.context()
-        return id(self.resource(variable)) if context and context.num_replicas_in_sync > 1 else None
+    def is_asynchronous(self) -> bool:
+        return replicas.is_asynchronous()
+
+    def replica_count(self) -> int:
+        return replicas.count()
+
+    def has_other_workers(self) -> bool:
+        return replicas.count() > len(tf.distribute.get_strategy().extended.worker_devices)
+
+    def is_mirrored(self, variable: Variable) -> bool:
+        return not isinstance(variable, Remote) and replicas.is_mirrored(self._whole(variable))
+
+    def copies(self, variable: Variable) -> Sequence[Variable]:
+        return (variable,) if isinstance(variable, Remote) else replicas.copies(self._whole(variable))
+
+    def site(self, copy: Variable) -> Hashable:
+        return copy.site if isinstance(copy, Remote) else copy.device
+
+    def at(self, site: Hashable) -> AbstractContextManager[Any]:
+        return tf.device(site) if isinstance(site, str) else contextlib.nullcontext()
 
     def once(self, action: Callable[[], Any]) -> None:
         replicas.once(action)
 
-    def summed_over_replicas(self, gradients: list[Any]) -> list[Any]:
-        if not tf.distribute.has_strategy():
-            return gradients
-        sums = replicas.summed([tf.IndexedSlices(g.values, g.indices) if isinstance(g, Rows) else g for g in gradients])
-        return [Rows(g.indices, g.values) if isinstance(g, tf.IndexedSlices) else g for g in sums]
+    def together(self, step: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+        replicas.together(step, gradients)
+
+    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], with_mirrored: bool = True) -> list[Any]:
+        results, reduced = list(gradients), []
+        for i, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
+            is_mirrored = self.is_mirrored(variable)
+            if not is_mirrored and isinstance(gradient[0], Rows):
+                results[i] = Copies([replicas.joined(gradient)])
+            elif with_mirrored or not is_mirrored:
+                reduced.append(i)
+        for i, total in zip(reduced, replicas.summed([gradients[i] for i in reduced]), strict=True):
+            results[i] = total
+        return results
+
+    def on_all_replicas(self, conditions: Copies) -> Tensor:
+        own = [tf.cast(~holds, tf.float32) for holds in conditions]
+        (failures,) = replicas.summed([replicas.padded_with_zeros(own)])
+        return tf.equal(failures[0], 0)
+
+    def used_rows(self, total: Variable, marks: Variable | None) -> Rows:
+        values = self.read(total)
+        # The value is read, and not the variable: one gather on that would have every later read copy it.
+        used = tf.not_equal(values if marks is None else self.read(marks), 0)
+        indices = tf.where(tf.reduce_any(used, list(range(1, used.shape.rank))))[:, 0]
+        return Rows(indices, tf.gather(values, indices))
+
+    def broadcast_variables(self, variables: Sequence[Variable]) -> None:
+        replicas.broadcast([self._whole(variable) for variable in variables if self.is_mirrored(variable)])
 
 
 def _with_shape(x: Tensor, shape: tuple[int | None, ...], name: str) -> Tensor:

@@ -3,12 +3,13 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from keras_optx.backends import Variable, backend
+from keras_optx.backends import Remote, Variable, backend
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
-from keras_optx.lowering.portable import PortableLowering, evaluate_uniform
+from keras_optx.lowering.portable import PortableJobs, PortableLowering, evaluate_uniform
+from keras_optx.lowering.spread import Spread
 from keras_optx.native.toolchain import NativeUnavailableError
 
 __all__ = [
@@ -78,23 +79,34 @@ def situation() -> tuple[str, str | None]:
     return current_mode(), native.obstacle_in_context() if native else f"there is none for {backend.name}"
 
 
-def lower(build: Callable[[Lowering], Lowered], variables: Sequence[Variable]) -> Lowered:
-    """Calls `build` with the best lowering that works for `variables` here."""
+def lower(build: Callable[[Lowering], Lowered], variables: Sequence[Variable], home: Variable = None) -> Lowered:
+    """Calls `build` with the best lowering that works for `variables` here. `home` is where the step counts."""
+    held: dict[Hashable, list[Variable]] = {}
+    for copy in (copy for variable in variables for copy in backend.copies(variable)):
+        held.setdefault(backend.site(copy), []).append(copy)
+    remote = {site: copies[0].lowering() for site, copies in held.items() if isinstance(copies[0], Remote)}
+    local = [site for site in held if site not in remote]
+    sites = {*held, *(map(backend.site, backend.copies(home)) if home is not None else ())}
+    is_spread = len(sites) > 1 or bool(remote) or backend.replica_count() > 1
+
+    def build_with(lowerings: Sequence[Lowering]) -> Lowered:
+        return build(Spread(dict(zip(local, lowerings, strict=True)) | remote) if is_spread else lowerings[0])
+
     mode, obstacle = situation()
-    device = None if obstacle or mode == "portable" else _native().placement(variables)
-    if mode == "native":
-        if device is None:
-            obstacle = obstacle or "the variables are not all on one CPU or one CUDA GPU"
-            raise NativeUnavailableError(f"The native lowering was asked for, but {obstacle}.")
-        return build(_native().on(device))
-    if device is not None and device not in _failed_devices:
+    devices = [None] if obstacle or mode == "portable" else [_native().placement(held[site]) for site in local]
+    if mode == "native" and None in devices:
+        obstacle = obstacle or "the variables are not all on one CPU or one CUDA GPU"
+        raise NativeUnavailableError(f"The native lowering was asked for, but {obstacle}.")
+    if mode == "native" or not {None, *_failed_devices} & set(devices):
         try:
-            return build(_native().on(device))
+            return build_with([_native().on(device) for device in devices])
         except NativeUnavailableError as error:
-            _failed_devices.add(device)
+            if mode == "native":
+                raise
+            _failed_devices.update(devices)
             warnings.warn(
                 f"keras-optx is using its slower, portable lowering. {error}\n"
                 "KERAS_OPTX_LOWERING=portable silences this warning.",
                 stacklevel=2,
             )
-    return build(PortableLowering())
+    return build_with([PortableJobs() if is_spread else PortableLowering() for _ in local])

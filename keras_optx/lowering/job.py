@@ -37,6 +37,7 @@ class Target(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
+    variable: Variable
 
 
 class OrderedRows(NamedTuple):

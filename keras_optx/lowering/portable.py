@@ -32,6 +32,26 @@ class PortableLowering(Lowering):
         return backend.compile(step, variables)
 
 
+class PortableJobs(Lowering):
+    """Compiles each job apart, for a step that spans devices, as no XLA program can."""
+
+    name = backend.portable_name
+
+    def lower(self, job: Job) -> Runner:
+        whole = PortableLowering()
+        targets = [Target("", tuple(columns[0].shape), columns[0]) for columns in job.columns]
+
+        def run(gradients: list[Any], scalars: list[Tensor]) -> list[Tensor]:
+            with whole.checked(gradients, targets[: len(gradients)]) as checked:
+                return _run(job, checked, scalars)
+
+        compiled = whole.compile(run, [column for columns in job.columns for column in columns])
+        return lambda gradients, scalars: compiled(list(gradients), list(scalars)) or []
+
+    def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
+        return contextlib.nullcontext(list(gradients))
+
+
 def evaluate_uniform(program: Program, roots: Iterable[int], scalars: Sequence[Tensor]) -> dict[int, Tensor]:
     """Values that depend on scalars alone, for all variables at once."""
     values: dict[int, Tensor] = {}

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends import Rows, Tensor, Variable
+from keras_optx.backends import Rows, Tensor, Variable, replicas
 from keras_optx.backends.tensorflow import TensorFlowBackend
 from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
-from keras_optx.native import gpu_verdict, tf_library
+from keras_optx.native import gpu_verdict, tf_cluster, tf_library
 
 _backend = TensorFlowBackend()
 
@@ -19,6 +19,8 @@ class TensorFlowLowering(Lowering):
     def __init__(self, device: str) -> None:
         self._device = device
         self._library = tf_library.load()
+        if _backend.is_asynchronous():
+            tf_cluster.require_ops(self._library, [*replicas.tasks("ps"), *replicas.tasks("worker")])
         spec = tf.DeviceSpec.from_string(device)
         self._on_gpu = spec.device_type == "GPU"
         self.name = "native-cuda" if self._on_gpu else "native-cpu"
@@ -34,12 +36,11 @@ class TensorFlowLowering(Lowering):
 
     @staticmethod
     def placement(variables: Sequence[Variable]) -> str | None:
-        """The one device that holds the variables, if it has a native lowering."""
-        devices = {_backend.resource(variable).device for variable in variables}
-        device = devices.pop()
+        """The device that holds the variables, if it has a native lowering."""
+        device = variables[0].device
         kind = tf.DeviceSpec.from_string(device).device_type
         is_known = kind == "CPU" or (kind == "GPU" and tf.test.is_built_with_cuda() and _visible_gpus())
-        return device if is_known and not devices else None
+        return device if is_known else None
 
     @classmethod
     def on(cls, device: str) -> "TensorFlowLowering":
@@ -85,16 +86,16 @@ class TensorFlowLowering(Lowering):
             yield checked
 
     def _order(self, gradients: Sequence[Rows], targets: Sequence[Target]) -> Sequence[Tensor]:
-        if self._on_gpu:
-            with tf.device(self._device):
+        with tf.device(self._device):
+            if self._on_gpu:
                 return [sort_rows(gradient.indices) for gradient in gradients]
-        return self._library.ops.OptxOrderRows(
-            indices=[gradient.indices for gradient in gradients],
-            values=[gradient.values for gradient in gradients],
-            table_count=len(gradients),
-            table_shapes=[target.shape for target in targets],
-            table_names=[target.name for target in targets],
-        )
+            return self._library.ops.OptxOrderRows(
+                indices=[gradient.indices for gradient in gradients],
+                values=[gradient.values for gradient in gradients],
+                table_count=len(gradients),
+                table_shapes=[target.shape for target in targets],
+                table_names=[target.name for target in targets],
+            )
 
 
 def sort_rows(indices: Tensor) -> Tensor:

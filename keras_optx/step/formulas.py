@@ -12,8 +12,8 @@ from keras_optx.guards import Guard
 from keras_optx.settings import FOLLOWS_RATE_VARIABLE, ROUNDED_RATE, Structure
 
 AVERAGE = Column("average")
-ACCUMULATOR = Column("gradient_accumulator")
-TOUCHED = Column("touched_rows", per_row=True)
+ACCUMULATOR = Column("gradient_accumulator", per_replica=True)
+TOUCHED = Column("touched_rows", per_row=True, per_replica=True)
 
 # Counters, which hold one integer for each variable.
 UPDATES = "updates"
@@ -183,6 +183,13 @@ class Formulas:
             formula.writes[TOUCHED] = 1.0
         if manual:
             formula.increments[PENDING] = 1.0
+        return formula
+
+    def adopt_sum(self, recipe: Recipe) -> Formula:
+        """Replaces a replica's own sum with that over all replicas, which it is given as the gradient."""
+        formula = Formula({ACCUMULATOR: e.gradient()}, touched_rows_only=True)
+        if recipe.sparse and _marks_rows(recipe):
+            formula.writes[TOUCHED] = 1.0
         return formula
 
     def clear(self, recipe: Recipe, manual: bool) -> Formula:

@@ -40,7 +40,7 @@ class Phase:
         self._rows = [entry.row for batch in batches for entry in batch.entries]
         # Counts and reports come from pooled norms, so they are the same formulas in every batch.
         shared = batches[0].formula
-        self._constant_increments = {k: v for k, v in shared.increments.items() if not isinstance(v, Value)}
+        self._constant_increments = {k: int(v) for k, v in shared.increments.items() if not isinstance(v, Value)}
         outputs = {name: value for name, value in shared.increments.items() if isinstance(value, Value)}
         self._counted = list(outputs)
         self.may_hold_back = UPDATES in outputs
@@ -56,14 +56,8 @@ class Phase:
         traced = self._outputs
         values = evaluate_uniform(traced.program, traced.outputs.values(), [scalars[n] for n in traced.scalars])
         outputs = {name: values[node] for name, node in traced.outputs.items()}
-        counters = self._sources.store.counters
-        for name in (*self._counted, *self._constant_increments):
-            counts = scalars.counts(name)
-            if name in outputs:
-                increment = backend.cast(outputs[name], backend.dtype_of(counts))
-            else:
-                increment = int(self._constant_increments[name])
-            counters[name].write(self._indices, counts + increment)
+        for name, increment in (self._constant_increments | {name: outputs[name] for name in self._counted}).items():
+            self._sources.store.counters[name].add(self._indices, increment)
         return {name: outputs[name] for name in self._reported}, scalars
 
     def _run_pass(

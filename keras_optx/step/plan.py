@@ -1,12 +1,13 @@
 """A whole step for one list of variables, planned once and run many times."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.backends import Copies, Tensor, Variable, backend
 from keras_optx.lowering import Lowering, Target
-from keras_optx.step.formulas import UPDATES, Formula, Formulas, Recipe
+from keras_optx.step.formulas import ACCUMULATOR, TOUCHED, UPDATES, Formula, Formulas, Recipe
 from keras_optx.step.phase import Batch, Phase
 from keras_optx.step.scalars import Sources
 from keras_optx.store import Entry
@@ -25,7 +26,10 @@ class Member(NamedTuple):
 
 
 class Plan:
-    """`members` take part in the step. `absent` have no gradient, and matter only to accumulation."""
+    """`members` take part in the step. `absent` have no gradient, and matter only to accumulation.
+
+    `variables` are all that it may touch.
+    """
 
     def __init__(
         self,
@@ -35,13 +39,14 @@ class Plan:
         formulas: Formulas,
         sources: Sources,
         lowering: Lowering,
+        variables: Sequence[Variable],
     ) -> None:
         def phase(members: Sequence[Member], formula_of: Callable[[Recipe], Formula]) -> Phase | None:
             return Phase(_batches(members, formula_of), lowering, sources) if members else None
 
         self._sources = sources
         self._lowering = lowering
-        self._targets = [Target(entry.name, entry.shape) for entry, _ in members]
+        self._targets = [_target(entry) for entry, _ in members]
         self._ticks = action in (Action.APPLY, Action.STEP)
         self._is_periodic = action is Action.APPLY and sources.micro_batches > 1
         self._accumulate = self._update = self._clear = None
@@ -58,13 +63,17 @@ class Plan:
             if action is Action.STEP:
                 self._update = phase(members, lambda recipe: formulas.update(recipe, "summed"))
 
-        entries = [entry for entry, _ in (*members, *absent)]
-        self._variables = [
-            *(variable for entry in entries for variable in entry.variables()),
-            *sources.store.shared_variables(),
-            *(variable for variable in (sources.iterations, sources.rate_variable) if variable is not None),
+        # Each replica accumulates alone, and they add up their sums when the update is due.
+        sums_apart = self._is_periodic or action is Action.STEP
+        self._apart = [
+            Member(entry, dataclasses.replace(recipe, sparse=entry.has_been_sparse))
+            for entry, recipe in (members if sums_apart and backend.replica_count() > 1 else ())
+            if backend.is_mirrored(entry.variable)
         ]
+        self._adopt_sums = phase(self._apart, formulas.adopt_sum)
+        self._variables = variables
         self.members = members
+        self.updates = self._update is not None
         self.moved = [entry for entry, recipe in members if self._update and not recipe.overwritten]
         self.may_hold_back = self._is_periodic or bool(self._update and self._update.may_hold_back)
         self.lowering_name = lowering.name
@@ -86,12 +95,17 @@ class Plan:
                 has_updated = self._sources.store.counters[UPDATES].read([self.members[0].entry.index])[0] >= 0
                 backend.when(has_updated & is_due, lambda: clear.run([], scheduled), self._variables)
             if self._ticks:
-                backend.write(iterations, backend.read(iterations) + 1)
+                backend.add(iterations, 1)
 
     def _run_update(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
         store = self._sources.store
         if not self._update:
             return
+        if self._adopt_sums:
+            variables = [entry.variable for entry, _ in self._apart]
+            totals = backend.summed([_own_sums(*member) for member in self._apart], variables)
+            with self._lowering.checked(totals, [_target(entry) for entry, _ in self._apart]) as totals:
+                self._adopt_sums.run(totals, scheduled)
         reports, scalars = self._update.run(gradients, scheduled)
         rate = scalars.optimizer_rate()
         if reports:
@@ -99,10 +113,25 @@ class Plan:
             flags = backend.stack([backend.max(reports["clipped"]), backend.max(reports["skipped"])])
             clipped, skipped = backend.unstack(backend.cast(flags, backend.dtype_of(tallies)))
             increments = backend.stack([clipped, skipped, skipped + (skipped - 1) * tallies[2]])
-            backend.write(store.tallies, tallies + increments)
+            backend.add(store.tallies, increments)
             backend.write(store.grad_norm, reports["grad_norm"])
             rate = backend.apply("where", skipped, backend.read(store.last_rate), rate)
         backend.write(store.last_rate, rate)
+
+
+def _target(entry: Entry) -> Target:
+    return Target(entry.name, entry.shape, entry.variable)
+
+
+def _own_sums(entry: Entry, recipe: Recipe) -> Copies:
+    """What each replica has accumulated. Of a table, only the rows that were used are to travel."""
+    totals = backend.copies(entry.slots[ACCUMULATOR])
+    marks = backend.copies(entry.slots[TOUCHED]) if TOUCHED in entry.columns else [None] * len(totals)
+    sums = []
+    for total, marked in zip(totals, marks, strict=True):
+        with backend.at(backend.site(total)):
+            sums.append(backend.used_rows(total, marked) if recipe.sparse else backend.read(total))
+    return Copies(sums)
 
 
 def _batches(members: Sequence[Member], formula_of: Callable[[Recipe], Formula]) -> list[Batch]:

@@ -36,17 +36,11 @@ class Scalars:
         self._indices = indices
         self._rows = rows
         self._values: dict[str, Tensor] = {}
-        self._counts: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._values:
             self._values[name] = self._compute(name)
         return self._values[name]
-
-    def counts(self, counter: str) -> Tensor:
-        if counter not in self._counts:
-            self._counts[counter] = self._sources.store.counters[counter].read(self._indices)
-        return self._counts[counter]
 
     def optimizer_rate(self) -> Tensor:
         """The learning rate of the optimizer itself, whatever its groups do."""
@@ -71,7 +65,8 @@ class Scalars:
     def _compute(self, name: str) -> Tensor:
         sources, dtype = self._sources, backend.scalar_dtype
         if name.startswith(formulas.COUNT_PREFIX):
-            return backend.cast(self.counts(name.removeprefix(formulas.COUNT_PREFIX)), dtype)
+            counter = sources.store.counters[name.removeprefix(formulas.COUNT_PREFIX)]
+            return backend.cast(counter.read(self._indices), dtype)
         if name.startswith(formulas.PERIOD_PREFIX):
             updates = backend.read(sources.iterations) // sources.micro_batches + 1
             return backend.cast(updates % int(name.removeprefix(formulas.PERIOD_PREFIX)) == 0, dtype)

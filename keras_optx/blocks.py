@@ -1,0 +1,45 @@
+"""Arrays in Keras's weight files. One that servers hold is kept in blocks, so no worker needs room for all of it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_optx.backends import Remote, Variable, backend
+
+
+def pieces(source: Any) -> Iterator[Any]:
+    """What to save of a variable or an array."""
+    if isinstance(source, Remote):
+        return (source.read_rows(block) for block in source.blocks())
+    return iter([backend.to_numpy(source) if backend.is_variable(source) else source])
+
+
+class Blocks:
+    """A saved array, as the names of its consecutive blocks of rows. They are read one at a time."""
+
+    def __init__(self, arrays: Any, names: Sequence[str]) -> None:
+        self._arrays = arrays
+        self._names = names
+        layouts = [(block.shape, block.dtype) for block in self]
+        if len({(shape[1:], dtype) for shape, dtype in layouts}) != 1 or not all(shape for shape, _ in layouts):
+            raise ValueError(f"The saved blocks {list(names)} are not parts of one array.")
+        self.shape = (sum(shape[0] for shape, _ in layouts), *layouts[0][0][1:])
+        self.dtype = layouts[0][1]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (np.asarray(self._arrays[name]) for name in self._names)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.concatenate(list(self), dtype=dtype)
+
+
+def assign(variable: Variable, value: Any) -> None:
+    with backend.eagerly():
+        if not (isinstance(variable, Remote) and isinstance(value, Blocks)):
+            variable.assign(backend.constant(np.asarray(value), variable.dtype))
+            return
+        start = 0
+        for block in value:
+            variable.write_rows(range(start, start + len(block)), block)
+            start += len(block)
