@@ -25,7 +25,7 @@ def test_data_and_model_parallel_match_one_device_and_shard_the_slots():
             return model
 
         layouts = d.LayoutMap(d.DeviceMesh((2, 2), ["batch", "model"]))
-        layouts["table.*"], layouts["head.*kernel"] = ("model", None), ("model", None)
+        layouts[".*table.*"], layouts[".*head.*kernel"] = ("model", None), ("model", None)
         expected = train(None).get_weights()
         for distribution in (d.DataParallel(), d.ModelParallel(layout_map=layouts, batch_dim_name="batch")):
             model = train(distribution)
