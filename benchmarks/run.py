@@ -33,7 +33,7 @@ def _dense(workload):
         f"Adam, {workload}",
         workload,
         "optx:adam:graph",
-        ("memory limit", "optx:limit:graph", 1 / 1.10),
+        ("memory limit", "optx:limit-2:graph", 1 / 1.10),
         ("PyTorch fused", "torch:adam:-", 1 / 1.05),
         ("Keras", "keras:adam:graph", 2.5),
     )
@@ -69,6 +69,17 @@ def _on_torch(label, workload, recipe, *peers):
 
 def _feature(label, recipe, target):
     return Row(f"{label} / plain Adam", f"resnet50 optx:{recipe}:graph", "resnet50 optx:adam:graph", target)
+
+
+def _catalogue(traffic, names):
+    """`traffic` is the number of slots, and of tensors that a norm reads first."""
+    rows = []
+    for name in names.split():
+        peers = [("memory limit", f"optx:limit-{traffic}:graph", 1 / 1.15)]
+        if not name.startswith("*"):  # Keras has it too.
+            peers.append(("Keras", f"keras:{name}:graph", 1.3 if name == "SGD" else 2.0))
+        rows += _rows(name.lstrip("*"), "resnet50", f"optx:{name.lstrip('*')}:graph", *peers)
+    return rows
 
 
 # A suite is a list of heats. The contestants of one heat are alive at the same time.
@@ -116,6 +127,28 @@ SUITES = {
         _on_torch("Adam", "resnet50", "adam", ("PyTorch fused", "torch:adam:-", 1.0), ("Keras", "keras:adam:torch")),
         _on_torch("Adam", "bert", "adam", ("PyTorch fused", "torch:adam:-", 1.0)),
         _on_torch("Adam", "small", "adam", ("PyTorch fused", "torch:adam:-"), ("Keras", "keras:adam:torch")),
+    ],
+    "catalogue": [
+        _catalogue("0", "SGD"),
+        _catalogue("1", "Momentum Adagrad RMSprop Lion"),
+        _catalogue("2", "Adadelta AdamW Adamax Nadam"),
+        _catalogue("2", "Ftrl ScheduleFreeAdamW *AdaBound *RAdam *AdaBelief *Yogi"),
+        _catalogue("3", "*AMSGrad *AMSBound *AdEMAMix *Lookahead") + _catalogue("4", "*Adan"),
+        _catalogue("2-4", "Lamb") + _catalogue("1-2", "*LARS") + _catalogue("1-1", "*NovoGrad"),
+        [
+            *_rows("Adafactor", "resnet50", "optx:Adafactor:graph", ("Keras", "keras:Adafactor:graph")),
+            *_rows("Muon", "resnet50", "optx:Muon:graph", ("Keras", "keras:Muon:graph")),
+        ],
+    ],
+    "rules": [
+        _rows("a user's Adam, resnet50", "resnet50", "optx:own:graph", ("ours", "optx:adam:graph", 1 / 1.05)),
+        _rows(
+            "Adam with bfloat16 slots, bert",
+            "bert",
+            "optx:bfloat16-slots:graph",
+            ("PyTorch fused", "torch:adam:-", 1.25),
+            ("float32 slots", "optx:adam:graph"),
+        ),
     ],
     "mirrored": [
         _rows("Adam, resnet50, 2 replicas", "resnet50", "optx:adam:mirrored", ("Keras", "keras:adam:mirrored", 1.5))

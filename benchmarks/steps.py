@@ -91,21 +91,42 @@ def _jax_loop(update, state, gradients):
     return lambda: states.append(jitted(states.pop(), gradients))
 
 
-def _traffic_only(slot_count):
-    """An optimizer that reads and writes what one with that many slots does, with next to no arithmetic."""
+def _traffic_only(slot_count, read_first=0):
+    """An optimizer with that many slots and next to no arithmetic, after a norm over that many tensors."""
     import keras_optx
-    from keras_optx.expression import Column
+    from keras_optx import rules
 
     class Limit(keras_optx.Optimizer):
-        slots = tuple(Column(f"slot_{i}") for i in range(slot_count))
+        slots = tuple(rules.Slot(f"slot_{i}") for i in range(slot_count))
 
         @staticmethod
         def rule(g, w, state, h):
+            tensors = [g, w, *(getattr(state, slot.name) for slot in Limit.slots)][:read_first]
             for slot in Limit.slots:
                 setattr(state, slot.name, getattr(state, slot.name) + g)
-            return g
+            return g / rules.norm(sum(tensors), math.inf) if tensors else g
 
     return Limit(1e-3)
+
+
+def _own_adam():
+    """Adam as a user would first write it, straight from the paper."""
+    import keras_optx
+    from keras_optx import rules
+
+    class OwnAdam(keras_optx.Optimizer):
+        slots = (rules.Slot("m"), rules.Slot("v"))
+        beta_1, beta_2 = rules.Number("[0, 1)", default=0.9), rules.Number("[0, 1)", default=0.999)
+        epsilon = rules.Epsilon(default=1e-8)
+
+        @staticmethod
+        def rule(g, w, state, h):
+            state.m = h.beta_1 * state.m + (1 - h.beta_1) * g
+            state.v = h.beta_2 * state.v + (1 - h.beta_2) * g**2
+            m_hat, v_hat = state.m / (1 - h.beta_1**h.t), state.v / (1 - h.beta_2**h.t)
+            return h.learning_rate * m_hat / (rules.sqrt(v_hat) + h.epsilon)
+
+    return OwnAdam()
 
 
 def _optimizer(library, recipe, variables):
@@ -118,7 +139,10 @@ def _optimizer(library, recipe, variables):
         "adam": module.Adam,
         "full": lambda: module.AdamW(global_clipnorm=1.0, use_ema=True),
         "lazy": keras_optx.LazyAdam,
-        "limit": lambda: _traffic_only(2),
+        "bfloat16-slots": lambda: module.Adam(slot_dtype="bfloat16"),
+        "own": _own_adam,
+        "Momentum": lambda: module.SGD(momentum=0.9),
+        "Lookahead": lambda: module.Lookahead(module.Adam()),
         "groups": lambda: module.Adam(
             groups=[keras_optx.Group(variables[i::50], lr_multiplier=0.98**i) for i in range(50)]
         ),
@@ -126,7 +150,9 @@ def _optimizer(library, recipe, variables):
         "clip-moment": lambda: module.Adam(guards=[guards.ClipMoment(after=0)]),
         "skip-moment": lambda: module.Adam(guards=[guards.SkipOnMomentNorm(after=0)]),
     }
-    return recipes[recipe]()
+    if recipe.startswith("limit"):
+        return _traffic_only(*map(int, recipe.split("-")[1:]))
+    return (recipes.get(recipe) or getattr(module, recipe))()
 
 
 def keras_step(workload, recipe, library, mode):

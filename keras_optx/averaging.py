@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keras_optx.backends import Variable, backend
-from keras_optx.step.formulas import AVERAGE, UPDATES
+from keras_optx.step.names import AVERAGE, UPDATES
 from keras_optx.store import Entry, Store
 
 
@@ -18,7 +18,7 @@ def averages(store: Store) -> list[Variable]:
     for entry, count in zip(entries, counts, strict=True):
         if count == 0:
             with backend.eagerly():
-                entry.slots[AVERAGE].assign(backend.read(entry.variable))
+                entry.slots[AVERAGE].assign(backend.cast(backend.read(entry.variable), entry.arithmetic_dtype))
     return [entry.slots[AVERAGE] for entry in entries]
 
 
@@ -28,4 +28,4 @@ def overwrite_with_averages(store: Store, variables: Sequence[Variable]) -> None
         counts = backend.unstack(store.counters[UPDATES].read([entry.index for entry in entries]))
         for entry, count in zip(entries, counts, strict=True):
             current, average = backend.read(entry.variable), backend.read(entry.slots[AVERAGE])
-            backend.write(entry.variable, backend.apply("where", count, average, current))
+            backend.write(entry.variable, backend.apply("where", count, backend.cast(average, entry.dtype), current))

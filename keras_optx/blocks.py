@@ -35,11 +35,13 @@ class Blocks:
 
 
 def assign(variable: Variable, value: Any) -> None:
+    """`value` is anything like an array, or another variable."""
     with backend.eagerly():
-        if not (isinstance(variable, Remote) and isinstance(value, Blocks)):
-            variable.assign(backend.constant(np.asarray(value), variable.dtype))
+        if not (isinstance(variable, Remote) and isinstance(value, Blocks | Remote)):
+            array = backend.to_numpy(value) if backend.is_variable(value) else np.asarray(value)
+            variable.assign(backend.constant(array, variable.dtype))
             return
         start = 0
-        for block in value:
+        for block in value if isinstance(value, Blocks) else pieces(value):
             variable.write_rows(range(start, start + len(block)), block)
             start += len(block)

@@ -6,18 +6,11 @@ from typing import Any
 
 import keras
 
-from keras_optx import keras_internals, stock
+from keras_optx import keras_internals, optimizers, stock
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.optimizer import Optimizer
-from keras_optx.optimizers.adabound import AdaBound, AMSBound
-from keras_optx.optimizers.adadelta import Adadelta
-from keras_optx.optimizers.adagrad import Adagrad
-from keras_optx.optimizers.adam import Adam, AdamW, AMSGrad, LazyAdam
-from keras_optx.optimizers.rmsprop import RMSprop
-from keras_optx.optimizers.sgd import SGD
 
-_CLASSES = (SGD, Adagrad, Adadelta, RMSprop, Adam, AdamW, AMSGrad, LazyAdam, AdaBound, AMSBound)
-BY_NAME: dict[str, type[Optimizer]] = {cls.__name__.lower(): cls for cls in _CLASSES}
+BY_NAME: dict[str, type[Optimizer]] = {name.lower(): getattr(optimizers, name) for name in optimizers.__all__}
 
 
 def look_up(name: str, names: Iterable[str]) -> str:
@@ -36,17 +29,33 @@ def create(name: str, /, *args: Any, **kwargs: Any) -> Optimizer:
     return BY_NAME[look_up(name, BY_NAME)](*args, **kwargs)
 
 
+def get(identifier: Any) -> Any:
+    """As `keras.optimizers.get`, but what comes back is ours: from a name, a config or an optimizer of Keras's."""
+    if isinstance(identifier, str):
+        return create(identifier)
+    found = keras.optimizers.get(identifier)
+    return from_keras(found) if type(found) is keras.optimizers.LossScaleOptimizer or _is_stock(found) else found
+
+
+def deserialize(config: dict[str, Any], custom_objects: dict[str, Any] | None = None) -> Any:
+    """As `keras.optimizers.deserialize`, with one of Keras's own optimizers turned into our twin."""
+    return get(keras.optimizers.deserialize(config, custom_objects))
+
+
+def _is_stock(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("keras.") and type(optimizer).__name__.lower() in BY_NAME
+
+
 def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
     """Our twin of a stock Keras optimizer, with its configuration, its exclusions and a copy of its state."""
     if isinstance(optimizer, Optimizer | LossScaleOptimizer):
         return optimizer
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
         return _from_loss_scaling(optimizer)
-    name = type(optimizer).__name__
-    if not type(optimizer).__module__.startswith("keras.") or name.lower() not in BY_NAME:
+    if not _is_stock(optimizer):
         twins = [cls.__name__ for cls in BY_NAME.values() if hasattr(keras.optimizers, cls.__name__)]
         raise ValueError(f"Argument `optimizer` must be Keras's own {', '.join(twins)}. Received: {optimizer!r}")
-    ours = BY_NAME[name.lower()](**keras_internals.stock_arguments(optimizer))
+    ours = BY_NAME[type(optimizer).__name__.lower()](**keras_internals.stock_arguments(optimizer))
     keys, names = keras_internals.stock_exclusions(optimizer)
     if keys or names:
         ours._exclude(lambda variable: keras_internals.stock_key(optimizer, variable) in keys, names)

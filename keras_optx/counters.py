@@ -1,4 +1,4 @@
-"""Integers that are kept for each variable, such as its number of updates."""
+"""Numbers that are kept for each variable, such as its number of updates."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,7 +16,7 @@ class Counter:
     on the old one.
     """
 
-    def __init__(self, name: str, new_page: Callable[[str, int], keras.Variable]) -> None:
+    def __init__(self, name: str, new_page: Callable[[str, range], keras.Variable]) -> None:
         self.name = name
         self.pages: list[keras.Variable] = []
         self._new_page = new_page
@@ -26,7 +26,7 @@ class Counter:
     def grow_to(self, size: int) -> None:
         start = self._spans[-1].stop if self._spans else 0
         if size > start:
-            self.pages.append(self._new_page(self.name, size - start))
+            self.pages.append(self._new_page(self.name, range(start, size)))
             self._spans.append(range(start, size))
 
     def read(self, indices: Sequence[int]) -> Tensor:
@@ -57,11 +57,11 @@ class Counter:
                 sources = [p if p >= 0 else len(indices) + i for i, p in enumerate(positions)]
                 backend.write(page, backend.take(backend.concatenate([values, backend.read(page)]), sources))
 
-    def get(self, indices: Sequence[int]) -> list[int]:
+    def get(self, indices: Sequence[int]) -> list[float]:
         values = np.concatenate([backend.to_numpy(page) for page in self.pages]) if self.pages else np.zeros(0)
         return values[list(indices)].tolist()
 
-    def set(self, indices: Sequence[int], values: Sequence[int]) -> None:
+    def set(self, indices: Sequence[int], values: Sequence[float]) -> None:
         if indices:
             with backend.eagerly():
                 self.write(indices, backend.constant(values, self.pages[0].dtype))

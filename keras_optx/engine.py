@@ -11,8 +11,10 @@ from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.guards import Guard
 from keras_optx.roster import Roster
 from keras_optx.settings import Settings
-from keras_optx.step.formulas import ACCUMULATOR, UPDATES, Formulas
+from keras_optx.step.formulas import Formulas
+from keras_optx.step.names import ACCUMULATOR, UPDATES
 from keras_optx.step.plan import Action, Member, Plan
+from keras_optx.step.rule import Rule
 from keras_optx.step.scalars import Sources
 from keras_optx.store import Entry, Store
 
@@ -32,7 +34,8 @@ class Engine:
         self.settings = settings
         self.guards = guards
         self.store = Store(optimizer)
-        self._formulas = Formulas(optimizer.rule, optimizer.slots, settings.numbers, guards)
+        rule = Rule(type(optimizer).__name__, optimizer.slots, optimizer.rule, optimizer.after_update)
+        self._formulas = Formulas(rule, settings.numbers, guards)
         self.roster = Roster(optimizer, settings, self.store, self._formulas)
         self.lowering_name: str | None = None
         self.calls = 0
@@ -150,7 +153,7 @@ class Engine:
     def _plan(self, action: Action, entries: Sequence[Entry], kinds: Sequence[int], is_scaled: bool) -> Plan:
         recipe = self.roster.recipe
         members = [
-            Member(entry, recipe(entry, kind == gradients.SPARSE))
+            Member(entry, recipe(entry, kind == gradients.SPARSE, kind == gradients.HALF))
             for entry, kind in zip(entries, kinds, strict=True)
             if kind != gradients.ABSENT
         ]
@@ -166,6 +169,7 @@ class Engine:
             self.iterations,
             self.rate_variable,
             micro_batches=self.settings.get(0, "gradient_accumulation_steps") or 1,
+            seed=self.settings.get(0, "seed"),
             unscale=None if is_scaled else 1 / (self.settings.get(0, "loss_scale_factor") or 1),
             scheduled_rows=self._scheduled_rows,
         )
@@ -207,6 +211,7 @@ class Engine:
         for entry, recipe in members:
             if entry.row > 0 and self.settings.rows[entry.row].get("lazy") and not recipe.sparse:
                 cause = "JAX has no sparse gradients" if backend.name == "jax" else "a regularizer or a dense use"
+                cause = cause if entry.is_elementwise else "a rule that takes whole tensors"
                 self.warn_once(
                     ("dense", entry.row),
                     f"Variable '{entry.name}' is in a lazy group, but its gradient is dense, so every row is "

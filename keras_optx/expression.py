@@ -5,10 +5,12 @@ the host.
 """
 
 import numbers
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
+
+from keras_optx.program import HALF_DTYPES
 
 Operand: TypeAlias = "Value | float"
 
@@ -47,6 +49,23 @@ class Value:
     def __rtruediv__(self, other: float) -> "Value":
         return _apply("divide", other, self)
 
+    def __pow__(self, exponent: Operand) -> "Value":
+        return power(self, exponent)
+
+    def __rpow__(self, base: float) -> "Value":
+        return power(base, self)
+
+    def __and__(self, other: Operand) -> "Value":
+        return where(self, other, 0.0)
+
+    def __or__(self, other: Operand) -> "Value":
+        return either(self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Value":
+        return self == 0
+
     def __neg__(self) -> "Value":
         return _apply("negative", self)
 
@@ -67,6 +86,9 @@ class Value:
 
     def __eq__(self, other: Operand) -> "Value":  # type: ignore[override]
         return _apply("equal", self, other)
+
+    def __ne__(self, other: Operand) -> "Value":  # type: ignore[override]
+        return ~(self == other)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -91,8 +113,21 @@ class Column(NamedTuple):
 
     name: str
     per_row: bool = False
-    initial: str | None = None  # The hyperparameter that it starts at, if not 0.
+    initial: str | float = 0.0  # A number, the name of a hyperparameter, or that of the weight.
     per_replica: bool = False  # Whether the replicas' copies differ, and stand for their sum.
+    per_variable: bool = False  # One number, which the step keeps among its counters.
+    without_axis: int | None = None  # Along this axis it has one entry.
+    dtype: str | None = None  # If it is narrower than the arithmetic.
+
+    def dtype_for(self, variable_dtype: str) -> str:
+        return variable_dtype if self == WEIGHT else self.dtype or arithmetic_dtype(variable_dtype)
+
+    def shape_for(self, variable_shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.without_axis is None:
+            return variable_shape[:1] if self.per_row else variable_shape
+        shape = list(variable_shape)
+        shape[self.without_axis] = 1
+        return tuple(shape)
 
 
 class Norm(NamedTuple):
@@ -104,6 +139,10 @@ class Norm(NamedTuple):
 
 
 WEIGHT = Column("weight")
+
+
+def arithmetic_dtype(variable_dtype: str) -> str:
+    return "float32" if variable_dtype in HALF_DTYPES else variable_dtype
 
 
 def complement_name(name: str) -> str:
@@ -143,22 +182,61 @@ def _apply(op: str, *inputs: Operand) -> Any:
 
 
 def sqrt(x: Operand) -> Value:
+    """The square root."""
     return _apply("sqrt", x)
 
 
+def exp(x: Operand) -> Value:
+    """`e**x`."""
+    return _apply("exp", x)
+
+
+def log(x: Operand) -> Value:
+    """The natural logarithm."""
+    return _apply("log", x)
+
+
+def tanh(x: Operand) -> Value:
+    """The hyperbolic tangent."""
+    return _apply("tanh", x)
+
+
+def floor(x: Operand) -> Value:
+    """The largest whole number that is not above `x`."""
+    return _apply("floor", x)
+
+
+def sign(x: Operand) -> Value:
+    """1, -1 or 0. NaN stays NaN."""
+    return where(x > 0, 1.0, where(x < 0, -1.0, x))
+
+
+def power(base: Operand, exponent: Operand) -> Value:
+    """`base**exponent`. A plain exponent that is 0.5 or a small whole number, of either sign, costs least."""
+    if isinstance(base, Value) and not isinstance(exponent, Value) and abs(exponent) in (0.5, 1, 2, 3, 4):
+        if exponent < 0:
+            return 1 / power(base, -exponent)
+        return sqrt(base) if exponent == 0.5 else base if exponent == 1 else power(base, exponent - 1) * base
+    return _apply("power", base, exponent)
+
+
 def minimum(a: Operand, b: Operand) -> Value:
+    """The smaller, or NaN if either is."""
     return _apply("minimum", a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
+    """The larger, or NaN if either is."""
     return _apply("maximum", a, b)
 
 
 def isfinite(x: Operand) -> Value:
+    """The condition that `x` is neither NaN nor infinite."""
     return _apply("isfinite", x)
 
 
 def where(condition: Operand, then: Operand, otherwise: Operand) -> Value:
+    """`then` where the condition holds, and `otherwise` elsewhere. Both are computed."""
     if not isinstance(condition, Value):
         return then if condition else otherwise  # type: ignore[return-value]
     return _apply("where", condition, then, otherwise)
@@ -177,6 +255,11 @@ def limit(x: Value, bound: Operand) -> Value:
 def row_mean(x: Value) -> Value:
     """The mean of `x` over all axes but the first."""
     return _apply("row_mean", x)
+
+
+def call(function: Callable[..., Any], *inputs: Operand) -> Value:
+    """`function` of whole tensors."""
+    return Value("function", tuple(map(as_value, inputs)), function)
 
 
 def one_minus_power(base: Operand, exponent: Operand) -> Value:

@@ -8,7 +8,7 @@ from keras_optx.backends import Rows, backend
 from keras_optx.store import Entry
 
 # For each variable of a call.
-ABSENT, DENSE, SPARSE = range(3)
+ABSENT, DENSE, SPARSE, HALF = range(4)  # The last is dense, and in the variable's half-precision type.
 
 
 def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tuple[int, ...]]:
@@ -20,19 +20,23 @@ def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tu
         if gradient is None:
             kinds.append(ABSENT)
             continue
+        dtype = entry.arithmetic_dtype
+        # Sums, over replicas or over duplicate rows, are taken at full precision.
+        is_half = dtype != entry.dtype and backend.is_dense(gradient, entry.dtype) and backend.replica_count() == 1
         try:
-            gradient = backend.gradient(gradient, entry.shape, entry.dtype, entry.name)
+            gradient = backend.gradient(gradient, entry.shape, entry.dtype if is_half else dtype, entry.name)
         except (TypeError, ValueError) as error:
             raise ValueError(f"The gradient of variable '{entry.name}' is not a tensor: {error}") from error
         if type(gradient) is Rows:
             _check_rows(gradient, entry)
+            gradient = gradient if entry.is_elementwise else backend.dense(gradient, entry.shape)
         elif backend.shape_of(gradient) != entry.shape:
             raise ValueError(
                 f"The gradient of variable '{entry.name}' has shape {backend.shape_of(gradient)}, "
                 f"but the variable has shape {entry.shape}."
             )
         gradients.append(gradient)
-        kinds.append(SPARSE if type(gradient) is Rows else DENSE)
+        kinds.append(SPARSE if type(gradient) is Rows else HALF if is_half else DENSE)
     if not gradients:
         raise ValueError("No gradients provided for any variable.")
     if len(gradients) < len(entries):

@@ -1,7 +1,9 @@
 """How an optimizer declares its hyperparameters, and what each kind accepts."""
 
+import inspect
 import math
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from keras_optx.backends import Tensor, backend
 
+REQUIRED: Any = inspect.Parameter.empty
 _FLOAT32 = np.finfo(np.float32)
 Schedule: Any = keras.optimizers.schedules.LearningRateSchedule
 
@@ -18,12 +21,14 @@ class Setting:
     """A class attribute of an optimizer that stands for one hyperparameter.
 
     Args:
+        default: Its value if the constructor is given none.
         per_group: Whether a group may override it.
     """
 
     name: str
 
-    def __init__(self, per_group: bool = True) -> None:
+    def __init__(self, *, default: Any = REQUIRED, per_group: bool = True) -> None:
+        self.default = default
         self.per_group = per_group
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -56,9 +61,11 @@ class Number(Setting):
         off: float | None = None,
         fixed: bool = False,
         traced_when_off: bool = False,
-        per_group: bool = True,
+        **common: Any,
     ) -> None:
-        super().__init__(per_group)
+        super().__init__(**common)
+        if not re.fullmatch(r"[\[(][^,]+,[^,]+[\])]", interval):
+            raise ValueError(f'Argument `interval` must look like "[0, 1)". Received: interval={interval!r}')
         self.interval = interval
         self.off = off
         self.fixed = fixed
@@ -99,8 +106,8 @@ class Epsilon(Number):
 class ClipLimit(Number):
     """One of Keras's clips, which 0 turns off."""
 
-    def __init__(self, per_group: bool = True) -> None:
-        super().__init__("[0, inf]", off=math.inf, per_group=per_group)
+    def __init__(self, **common: Any) -> None:
+        super().__init__("[0, inf]", off=math.inf, **common)
 
     def in_effect(self, value: Any) -> Any:
         return super().in_effect(None if isinstance(value, float) and value == 0 else value)
@@ -109,12 +116,12 @@ class ClipLimit(Number):
 class Choice(Setting):
     """One of a few names. It shapes the traced step."""
 
-    def __init__(self, *choices: str) -> None:
-        super().__init__()
+    def __init__(self, *choices: str | None, **common: Any) -> None:
+        super().__init__(**common)
         self.choices = choices
 
-    def check(self, value: Any, name: str) -> str:
-        if not isinstance(value, str) or value not in self.choices:
+    def check(self, value: Any, name: str) -> Any:
+        if not isinstance(value, str | None) or value not in self.choices:
             raise ValueError(f"Argument `{name}` must be one of {self.choices}. Received: {name}={value!r}")
         return value
 
@@ -131,13 +138,51 @@ class Flag(Setting):
 class Period(Setting):
     """A number of steps, or `None`. It shapes the traced step."""
 
-    def __init__(self, minimum: int, per_group: bool = True) -> None:
-        super().__init__(per_group)
+    def __init__(self, minimum: int, **common: Any) -> None:
+        super().__init__(**common)
         self.minimum = minimum
 
     def check(self, value: Any, name: str) -> int | None:
         # Keras reads 0 as None.
         return None if value is None or value == 0 else check_integer(value, name, self.minimum)
+
+
+class Integer(Setting):
+    """A whole number from `minimum` to `2**bits - 1`. It shapes the traced step."""
+
+    def __init__(self, minimum: int = 0, bits: int = 31, **common: Any) -> None:
+        super().__init__(**common)
+        self.minimum, self.bits = minimum, bits
+
+    def check(self, value: Any, name: str) -> int:
+        return check_integer(value, name, self.minimum, self.bits)
+
+
+class Constant(Setting):
+    """A number that the rule sees as a plain float. It shapes the traced step, so each value has its own kernel."""
+
+    def __init__(self, interval: str = "[0, inf)", **common: Any) -> None:
+        super().__init__(**common)
+        self._number = Number(interval, fixed=True)
+
+    def check(self, value: Any, name: str) -> float:
+        return self._number.check(value, name)
+
+
+class Patterns(Setting):
+    """A list of regular expressions, or `None` for none, for `variable_options` to match paths with."""
+
+    def __init__(self, default: Any = None) -> None:
+        super().__init__(default=default, per_group=False)
+
+    def check(self, value: Any, name: str) -> tuple[str, ...]:
+        try:
+            patterns = tuple(re.compile(pattern).pattern for pattern in value or ())
+        except (re.error, TypeError) as error:
+            raise ValueError(f"Argument `{name}` must be a list of regular expressions: {error}") from error
+        if isinstance(value, str) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise ValueError(f"Argument `{name}` must be a list of regular expressions. Received: {name}={value!r}")
+        return patterns
 
 
 class LossScale(Setting):
@@ -202,11 +247,13 @@ def serialize(value: Any) -> Any:
     if backend.is_variable(value):
         return float(backend.to_numpy(value))
     if isinstance(value, float) and math.isinf(value):
-        return "inf"  # JSON has no infinity.
+        return str(value)  # JSON has no infinity.
+    if isinstance(value, tuple):
+        return list(value)
     return keras.saving.serialize_keras_object(value) if callable(value) else value
 
 
 def deserialize(value: Any, custom_objects: Mapping[str, Any] | None = None) -> Any:
     if isinstance(value, dict):
         return keras.saving.deserialize_keras_object(value, custom_objects=custom_objects)
-    return math.inf if isinstance(value, str) and value == "inf" else value
+    return float(value) if isinstance(value, str) and value in ("inf", "-inf") else value

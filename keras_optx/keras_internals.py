@@ -158,13 +158,26 @@ def stock_slots(optimizer: keras.optimizers.Optimizer) -> dict[str, tuple[list[A
         "_average_gradients": "average_gradient",
         "_accumulated_grads": "accumulated_grad",
         "_accumulated_delta_vars": "accumulated_delta_var",
+        "_m": "momentum",
+        "_u": "norm",
+        "_linears": "linear",
+        "_r": "row_velocity",
+        "_c": "column_velocity",
+        "_v": "velocity",
+        "adam_velocities": "velocity",
     }
+    # Keras's SGD alone keeps the move, where the others keep what is subtracted.
+    is_sgd = isinstance(optimizer, keras.optimizers.SGD)
     return {
-        # Keras's SGD alone keeps the move, where the others keep what is subtracted.
-        ours: (list(getattr(optimizer, theirs)), -1.0 if theirs == "momentums" else 1.0)
+        ours: (list(getattr(optimizer, theirs)), -1.0 if is_sgd and theirs == "momentums" else 1.0)
         for theirs, ours in names.items()
         if len(getattr(optimizer, theirs, ())) > 0
     }
+
+
+def stock_numbers(optimizer: keras.optimizers.Optimizer) -> dict[str, keras.Variable]:
+    """What it keeps once for all variables, under the names of our slots."""
+    return {"momentum_product": optimizer._u_product} if hasattr(optimizer, "_u_product") else {}
 
 
 def stock_arguments(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:

@@ -2,24 +2,25 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_optx import averaging, hyperparameters, keras_internals, loops, reports, signatures, stock, summary
+from keras_optx import averaging, declarations, hyperparameters, keras_internals, loops, reports, stock, summary
 from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine import Engine
 from keras_optx.expression import Column, Value
 from keras_optx.groups import Group, Groups, group_from_config
 from keras_optx.guards import Guard
-from keras_optx.hyperparameters import Choice, ClipLimit, Flag, LossScale, Number, Period
+from keras_optx.hyperparameters import Choice, ClipLimit, Flag, Integer, LossScale, Number, Period
 from keras_optx.roster import Exclusions, as_list, checked_variables
 from keras_optx.selection import Selection
 from keras_optx.settings import Settings
 from keras_optx.state import StateIO
-from keras_optx.step.formulas import ACCUMULATOR, CLIPS, Hyperparameters, Slots, guard_name
+from keras_optx.step.names import ACCUMULATOR, CLIPS, guard_name
 from keras_optx.step.plan import Action
+from keras_optx.step.rule import Hyperparameters, Slots
 from keras_optx.store import Entry
 
 
@@ -44,10 +45,15 @@ class Optimizer(keras.optimizers.Optimizer):
         manual_accumulation: Whether to allocate the accumulators of `accumulate` when building. Its first
             call does so otherwise.
         broadcast_every: Under `tf.distribute`, the number of updates after which `broadcast_variables` runs.
+        slot_dtype: `"bfloat16"` halves the slots, and rounds them stochastically. They default to float32, or for
+            a float64 variable to float64.
+        seed: Of that rounding.
     """
 
     slots: ClassVar[Sequence[Column]] = ()
-    defaults: ClassVar[Mapping[str, Any]] = {}  # For a variant that differs from its parent in these alone.
+    defaults: ClassVar[Mapping[str, Any]] = {}  # For arguments that it inherits, such as the learning rate.
+    # The arguments that may follow the learning rate by position. `...` stands for the parent's, which default to last.
+    positional: ClassVar[Sequence[Any]] = ()
 
     built: bool
 
@@ -69,10 +75,12 @@ class Optimizer(keras.optimizers.Optimizer):
     track_grad_norm = Flag(per_group=False)
     manual_accumulation = Flag(per_group=False)
     broadcast_every = Period(1, per_group=False)
+    slot_dtype = Choice(None, "float32", "bfloat16")
+    seed = Integer(bits=24, per_group=False)
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: Any = 0.001,
         weight_decay: Any = None,
         clipnorm: Any = None,
         clipvalue: Any = None,
@@ -95,10 +103,13 @@ class Optimizer(keras.optimizers.Optimizer):
         track_grad_norm: bool = False,
         manual_accumulation: bool = False,
         broadcast_every: int | None = None,
+        slot_dtype: str | None = None,
+        seed: int = 0,
         **kwargs: Any,
     ) -> None:
         values = {**locals(), **kwargs}
-        specs = {"learning_rate": Number(), **hyperparameters.declared_settings(type(self))}
+        specs = {"learning_rate": Number(), **self._declared_settings()}
+        values = {name: spec.default for name, spec in specs.items()} | values
         guards = _checked_list(guards, Guard, "guards")
         for index, guard in enumerate(guards):
             for argument, value in guard.numbers().items():
@@ -126,11 +137,12 @@ class Optimizer(keras.optimizers.Optimizer):
 
             self._checkpointing = Checkpointing(self, self._engine, self._state)
 
+    def _declared_settings(self) -> dict[str, hyperparameters.Setting]:
+        return hyperparameters.declared_settings(type(self))
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "update_step" in vars(cls):
-            raise TypeError(f"{cls.__name__} defines `update_step`, which a fused step never calls. Define `rule`.")
-        signatures.complete(cls)
+        declarations.complete(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         declared = getattr(type(self), name, None)
@@ -142,7 +154,20 @@ class Optimizer(keras.optimizers.Optimizer):
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         """Updates the slots in `state`, and returns what is subtracted from the variable."""
-        raise NotImplementedError
+        raise NotImplementedError("Define `rule(g, w, state, h)` as a static method.")
+
+    @staticmethod
+    def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
+        """The variable's final value, given that after the decay and the step. It runs on every row, lazy or not."""
+        return w
+
+    def variable_options(self, variable: Variable) -> Mapping[str, Hashable]:
+        """Plain values that the rule sees on `h` for this variable, beside the options or in place of them."""
+        return {}
+
+    def last_hyperparameters(self, asked_for: str = "last_hyperparameters") -> Any:
+        """What the rule saw as `h` in the last update, outside any group, in plain numbers."""
+        return reports.last_update(self._engine, asked_for)
 
     # Steps.
 

@@ -5,7 +5,7 @@ import enum
 import functools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 # Elementwise operations and their arities. Comparisons give 0 or 1, so every value has one type.
@@ -17,8 +17,13 @@ OPERATIONS = {
     "negative": 1,
     "abs": 1,
     "sqrt": 1,
+    "exp": 1,
     "expm1": 1,
+    "log": 1,
     "log1p": 1,
+    "tanh": 1,
+    "floor": 1,
+    "power": 2,
     "minimum": 2,
     "maximum": 2,
     "less": 2,
@@ -28,8 +33,12 @@ OPERATIONS = {
     "where": 3,
     "limit": 2,
     "row_mean": 1,
+    "round": 1,  # To nearest, dropping as many bits as its argument says.
+    "dither": 4,  # To bfloat16, at random. It takes the value, the seed, the step and the variable's number.
 }
+ROUNDINGS = {"round": range(1, 23), "dither": range(256)}  # Their arguments. Only float32 programs have them.
 DTYPES = ("float32", "float64")
+HALF_DTYPES = ("float16", "bfloat16")  # A float32 program can read and write these.
 
 MAX_TEXT_BYTES = 1 << 20
 MAX_NODES = 4096
@@ -51,7 +60,7 @@ class Node(NamedTuple):
 
     op: str
     inputs: tuple[int, ...] = ()
-    argument: Any = None  # A column's or a scalar's index; a constant's value.
+    argument: Any = None  # The index of a column, a scalar or a function; a constant's value.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +76,14 @@ class Program:
     nodes: tuple[Node, ...]
     writes: tuple[tuple[int, int], ...]  # (column, node)
     norms: tuple[tuple[int, float], ...]  # (node, order)
+    storage: tuple[str, ...] = ()  # Each column's type. A narrower one is written values that it holds exactly.
+    gradient_dtype: str = ""
+    # Python that takes whole tensors. A program that has any is never text, and never native.
+    functions: tuple[Callable[..., Any], ...] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "storage", self.storage or (self.dtype,) * len(self.per_row))
+        object.__setattr__(self, "gradient_dtype", self.gradient_dtype or self.dtype)
         _check_signature(self)
         for index, node in enumerate(self.nodes):
             _check_node(self, index, node)
@@ -77,7 +92,9 @@ class Program:
     @functools.cached_property
     def text(self) -> str:
         """The form in which a graph carries the program."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields = {
+            field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "functions"
+        }
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
@@ -93,6 +110,8 @@ class Program:
                 nodes=tuple(Node(op, tuple(inputs), argument) for op, inputs, argument in fields["nodes"]),
                 writes=tuple((column, node) for column, node in fields["writes"]),
                 norms=tuple((node, order) for node, order in fields["norms"]),
+                storage=tuple(fields.get("storage", ())),
+                gradient_dtype=fields.get("gradient_dtype", ""),
             )
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             if isinstance(error, MalformedProgramError):
@@ -103,7 +122,7 @@ class Program:
     def levels(self) -> tuple[Level, ...]:
         levels: list[Level] = []
         for node in self.nodes:
-            if node.op == "gradient":
+            if node.op in ("gradient", "function", *ROUNDINGS):
                 level = Level.ELEMENT
             elif node.op == "column":
                 level = Level.ROW if self.per_row[node.argument] else Level.ELEMENT
@@ -201,6 +220,11 @@ def _check_signature(program: Program) -> None:
     _require(program.dtype in DTYPES, f"its dtype is not one of {DTYPES}")
     _require(1 <= len(program.per_row) <= MAX_COLUMNS, f"it must have from 1 to {MAX_COLUMNS} columns")
     _require(all(type(flag) is bool for flag in program.per_row), "`per_row` must hold booleans")
+    allowed = (program.dtype, *(HALF_DTYPES if program.dtype == "float32" else ()))
+    _require(len(program.storage) == len(program.per_row), "it must have a type for each column")
+    _require(all(dtype in allowed for dtype in (program.gradient_dtype, *program.storage)), "it mixes types")
+    is_full = all(dtype == program.dtype for dtype, flag in zip(program.storage, program.per_row, strict=True) if flag)
+    _require(is_full, "a column that holds one number a row must have the program's type")
     _require(not program.per_row[0], "its first column must hold every element")
     _require(_is_index(program.scalar_count, MAX_SCALARS + 1), f"it must have 0 to {MAX_SCALARS} scalars")
     _require(len(program.nodes) <= MAX_NODES, f"it has more than {MAX_NODES} operations")
@@ -214,11 +238,16 @@ def _check_node(program: Program, index: int, node: Node) -> None:
         valid = _is_index(node.argument, len(program.per_row))
     elif node.op == "scalar":
         valid = _is_index(node.argument, program.scalar_count)
+    elif node.op == "function":
+        valid = _is_index(node.argument, len(program.functions))
+    elif node.op in ROUNDINGS:
+        valid = program.dtype == "float32" and type(node.argument) is int and node.argument in ROUNDINGS[node.op]
     else:
         _require(node.op == "gradient" or node.op in OPERATIONS, f"node {index} has an unknown operation")
         valid = node.argument is None
     _require(valid, f"node {index} has a bad argument")
-    _require(len(node.inputs) == OPERATIONS.get(node.op, 0), f"node {index} has the wrong number of inputs")
+    arity = len(node.inputs) if node.op == "function" else OPERATIONS.get(node.op, 0)
+    _require(len(node.inputs) == arity, f"node {index} has the wrong number of inputs")
     _require(all(_is_index(i, index) for i in node.inputs), f"node {index} reads a node that is not before it")
 
 

@@ -8,11 +8,13 @@ import keras
 
 from keras_optx import keras_internals
 from keras_optx.backends import Remote, Variable, backend
-from keras_optx.expression import Column
+from keras_optx.expression import WEIGHT, Column
 from keras_optx.groups import Group, Groups
 from keras_optx.selection import Selection, path_of
 from keras_optx.settings import Settings, Structure
-from keras_optx.step.formulas import AVERAGE, CLIPS, Formulas, Recipe
+from keras_optx.step.formulas import Formulas, Needs
+from keras_optx.step.names import AVERAGE, CLIPS
+from keras_optx.step.recipe import Recipe
 from keras_optx.store import Entry, Store
 
 
@@ -55,8 +57,13 @@ class Roster:
                 self._meet(variables)
             pairs = zip(new, self.groups._rows_of(new), self.exclusions.matches(new), strict=True)
             first = len(store.entries)
-            store.add([Entry(v, first + i, row, not excluded) for i, (v, row, excluded) in enumerate(pairs)])
-            self.allocate()
+            added = [Entry(v, first + i, row, not excluded) for i, (v, row, excluded) in enumerate(pairs)]
+            store.add(added)
+            try:
+                self.allocate()
+            except BaseException:
+                store.remove(added)
+                raise
         entries = [store.entries[backend.identity(variable)] for variable in variables]
         store.adopt_order(entries)
         return entries
@@ -94,47 +101,65 @@ class Roster:
             entry.row = row
         return group
 
-    def recipe(self, entry: Entry, sparse: bool = False) -> Recipe:
-        key = (entry.row, entry.decays, entry.dtype, sparse, getattr(entry.variable, "overwrite_with_gradient", False))
-        if key not in self._recipes:
-            self._recipes[key] = self._new_recipe(entry, sparse)
-        return self._recipes[key]
-
-    def _new_recipe(self, entry: Entry, sparse: bool) -> Recipe:
-        settings = self._settings
-        structure = settings.structure(entry.row, sparse)
-        # Norms are pooled across groups, so a clip that one group uses is traced for all, at no limit.
-        off = structure.off - settings.used_by_any_row(CLIPS)
-        if not entry.decays:
-            off |= {"weight_decay", "l2"}
+    def recipe(self, entry: Entry, sparse: bool = False, half_gradient: bool = False) -> Recipe:
         overwritten = getattr(entry.variable, "overwrite_with_gradient", False)
-        return Recipe(Structure(structure.options, off), entry.dtype, sparse, overwritten)
+        key = (entry.row, entry.options, entry.dtype, entry.decays, overwritten, sparse, half_gradient)
+        if key not in self._recipes:
+            structure = self._settings.structure(entry.row, sparse)
+            # Norms are pooled across groups, so a clip that one group uses is traced for all, at no limit.
+            off = structure.off - self._settings.used_by_any_row(CLIPS)
+            off |= set() if entry.decays else {"weight_decay", "l2"}
+            recipe = Recipe(Structure(structure.options, off), *key[2:]).with_options(**dict(entry.options))
+            is_whole = recipe.option("lazy") and not self._formulas.needs(recipe).is_elementwise
+            self._recipes[key] = recipe.with_options(lazy=False) if is_whole else recipe
+        return self._recipes[key]
 
     def forget_recipes(self) -> None:
         self._recipes = {}
 
-    def needs(self, entries: Sequence[Entry]) -> tuple[list[Sequence[Column]], list[str]]:
-        """The slots of each entry, and the counters, that the settings call for."""
+    def needs(self, entries: Sequence[Entry]) -> tuple[list[Needs], list[str]]:
+        """What the settings call for: for each entry, and as counters."""
+        for entry in entries:
+            entry.options = tuple(self._optimizer.variable_options(entry.variable).items())
+            if entry.dtype == "float64" and self.recipe(entry).option("slot_dtype"):
+                raise ValueError(
+                    f"Variable '{entry.name}' is float64, and so are its slots. Give it a group with `slot_dtype=None`."
+                )
         recipes = [self.recipe(entry) for entry in entries]
-        needs = {recipe: self._formulas.state_of(recipe) for recipe in dict.fromkeys(recipes)}
-        counters = {counter for _, own in needs.values() for counter in own}
-        return [needs[recipe][0] for recipe in recipes], sorted(counters, reverse=True)
+        needs = {recipe: self._formulas.needs(recipe) for recipe in dict.fromkeys(recipes)}
+        counters = {counter for own in needs.values() for counter in own.counters}
+        return [needs[recipe] for recipe in recipes], sorted(counters, reverse=True)
+
+    def start_of(self, entry: Entry, column: Column) -> float | Variable:
+        if column.initial == WEIGHT.name:
+            return entry.variable
+        return self._settings.get(entry.row, column.initial) if isinstance(column.initial, str) else column.initial
 
     def allocate(self) -> None:
         """Creates whatever state is needed and missing."""
         entries = list(self._store.entries.values())
-        slots, counters = self.needs(entries)
-        for entry, columns in zip(entries, slots, strict=True):
-            if isinstance(entry.variable, Remote) and (AVERAGE in columns or entry.variable.constraint):
-                raise NotImplementedError(
-                    f"Table '{entry.name}' is on servers, so it can have no weight average and no constraint. "
-                    "Give it a group with `use_ema=False`."
-                )
-            for column in columns:
+        needs, counters = self.needs(entries)
+        for entry, own in zip(entries, needs, strict=True):
+            if isinstance(entry.variable, Remote):
+                _check_remote(entry, own)
+        for entry, own in zip(entries, needs, strict=True):
+            for column in own.slots:
                 if column not in entry.slots:
-                    self._store.add_slot(entry, column, self._settings.start_of(entry.row, column))
-            entry.columns = columns
+                    in_other_type = next((old for old in entry.slots if old.name == column.name), None)
+                    start = entry.slots.pop(in_other_type) if in_other_type else self.start_of(entry, column)
+                    self._store.add_slot(entry, column, start)
+            entry.columns, entry.is_elementwise = own.slots, own.is_elementwise
         self._store.use_counters(counters)
+
+
+def _check_remote(entry: Entry, needs: Needs) -> None:
+    if AVERAGE in needs.slots or entry.variable.constraint:
+        raise NotImplementedError(
+            f"Table '{entry.name}' is on servers, so it can have no weight average and no constraint. "
+            "Give it a group with `use_ema=False`."
+        )
+    if not needs.is_elementwise:
+        raise NotImplementedError(f"Table '{entry.name}' is on servers, where only elementwise rules run.")
 
 
 def checked_variables(variables: Sequence[Variable]) -> Sequence[Variable]:

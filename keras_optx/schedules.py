@@ -241,3 +241,10 @@ def _ascending(steps: Any, name: str) -> list[int]:
 
 def _each(function: Any, value: Any) -> Any:
     return [function(item) for item in value] if isinstance(value, list | tuple) else function(value)
+
+
+def __getattr__(name: str) -> Any:
+    """Keras's own schedules are here too, so that one import serves."""
+    if name.startswith("_") or not hasattr(keras.optimizers.schedules, name):
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return getattr(keras.optimizers.schedules, name)

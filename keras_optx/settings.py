@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.expression import Column, complement_name
+from keras_optx.expression import complement_name
 from keras_optx.hyperparameters import Number, Setting, evaluate, is_dynamic
 
 FALL_BACK = object()  # As a new value: the group stops overriding.
@@ -100,10 +100,7 @@ class Settings:
         specs: Mapping[str, Any] = self.specs
         return {name for name in names for row in self.rows if name in row and not _is_off(specs[name], row[name])}
 
-    def start_of(self, row: int, slot: Column) -> float:
-        return self.get(row, slot.initial) if slot.initial else 0.0
-
-    def as_numbers(self, step: int, learning_rate: float, t: int) -> Any:
+    def as_numbers(self, step: int, learning_rate: float, t: float) -> Any:
         """What a rule sees as `h`, for row 0 at `step`, in plain numbers."""
         values = {name: float(evaluate(v, step)) if is_dynamic(v) else v for name, v in self.rows[0].items()}
         return types.SimpleNamespace(**values | {"learning_rate": learning_rate * values["lr_multiplier"], "t": t})

@@ -13,7 +13,7 @@ from keras_optx.backends import backend
 from keras_optx.engine import Engine
 from keras_optx.expression import Column
 from keras_optx.settings import FALL_BACK, Key
-from keras_optx.step.formulas import ACCUMULATOR, PENDING, TOUCHED
+from keras_optx.step.names import ACCUMULATOR, NOISE_STREAM, PENDING, SLOT_PREFIX, TOUCHED
 from keras_optx.store import TALLIES, Entry
 
 FORMAT_VERSION = 1
@@ -170,11 +170,11 @@ class StateIO:
         try:
             with self._engine.settings.supposing(changes):
                 roster.forget_recipes()
-                slots, counters = roster.needs(entries)
+                needs, counters = roster.needs(entries)
         finally:
             roster.forget_recipes()
-        for theirs, entry, columns in zip(saved, entries, slots, strict=True):
-            _check_variable(theirs, entry, columns, counters)
+        for theirs, entry, own in zip(saved, entries, needs, strict=True):
+            _check_variable(theirs, entry, own.slots, counters)
 
     def _write(self, state: State, changes: Mapping[Key, Any], entries: Sequence[Entry]) -> None:
         engine, store = self._engine, self._engine.store
@@ -190,16 +190,18 @@ class StateIO:
         self._write_variables(state, entries)
 
     def _write_variables(self, state: State, entries: Sequence[Entry]) -> None:
-        store, settings = self._engine.store, self._engine.settings
+        store = self._engine.store
         saved = state["variables"] or [{"counts": {}, "slots": {}}] * len(entries)  # It had not been built.
         for name in store.counters_in_use if entries else ():
-            store.counters[name].set([e.index for e in entries], [v["counts"].get(name, 0) for v in saved])
+            starts = [entry.index * (name == NOISE_STREAM) for entry in entries]
+            counts = [variable["counts"].get(name, start) for variable, start in zip(saved, starts, strict=True)]
+            store.counters[name].set([entry.index for entry in entries], counts)
         for theirs, entry in zip(saved, entries, strict=False):
             for column in entry.columns:
                 if column.name not in theirs["slots"]:
-                    blocks.assign(
-                        entry.slots[column], np.full(entry.shape_of(column), settings.start_of(entry.row, column))
-                    )
+                    start = self._engine.roster.start_of(entry, column)
+                    whole = start if backend.is_variable(start) else np.broadcast_to(start, entry.shape_of(column))
+                    blocks.assign(entry.slots[column], whole)
                 elif theirs["slots"][column.name] is not None:  # A TensorFlow checkpoint restores slots itself.
                     blocks.assign(entry.slots[column], theirs["slots"][column.name])
         for i, variable in enumerate(self.extras()):
@@ -292,12 +294,13 @@ def _check_count(value: Any, name: str) -> None:
         raise ValueError(f"The saved `{name}` must be a count. Received: {value!r}")
 
 
-def _dtype_of(value: Any) -> np.dtype[Any]:
-    return value.dtype if isinstance(value, blocks.Blocks) else np.asarray(value).dtype
+def _holds_numbers(value: Any) -> bool:
+    dtype = value.dtype if isinstance(value, blocks.Blocks) else np.asarray(value).dtype
+    return dtype.kind in "fiub" or dtype.name == "bfloat16"
 
 
 def _check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
-    if value is not None and (np.shape(value) != shape or _dtype_of(value).kind not in "fiub"):
+    if value is not None and (np.shape(value) != shape or not _holds_numbers(value)):
         raise ValueError(f"The saved {name} must hold numbers, in shape {shape}. Its shape is {np.shape(value)}.")
 
 
@@ -313,4 +316,6 @@ def _check_variable(saved: State, entry: Entry, columns: Sequence[Column], count
     for column in columns:
         _check_array(saved["slots"].get(column.name), entry.shape_of(column), f"`{column.name}` of '{entry.name}'")
     for name in counters:
-        _check_count(saved["counts"].get(name, 0 if name == PENDING else None), f"{name}` of `{entry.name}")
+        count = saved["counts"].get(name, 0 if name in (PENDING, NOISE_STREAM) else None)
+        if not (name.startswith(SLOT_PREFIX) and isinstance(count, float)):
+            _check_count(count, f"{name}` of `{entry.name}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_optx import keras_internals
 from keras_optx.backends import backend
-from keras_optx.step.formulas import TOUCHED, UPDATES
+from keras_optx.step.names import SLOT_PREFIX, TOUCHED, UPDATES
 
 
 def adopt_state(optimizer: Any, stock: keras.optimizers.Optimizer) -> None:
@@ -19,12 +19,18 @@ def adopt_state(optimizer: Any, stock: keras.optimizers.Optimizer) -> None:
     state["iterations"] = int(backend.to_numpy(keras_internals.stock_micro_batches(stock)))
     if state["learning_rate"] is not None:
         state["learning_rate"] = float(backend.to_numpy(stock.learning_rate))
-    for position, variable in enumerate(state["variables"]):
+    numbers = {SLOT_PREFIX + name: float(v.numpy()) for name, v in keras_internals.stock_numbers(stock).items()}
+    for position, (variable, entry) in enumerate(
+        zip(state["variables"], optimizer._engine.store.listed(), strict=True)
+    ):
+        variable["counts"].update(numbers)
         variable["counts"][UPDATES] = state["iterations"] // (stock.gradient_accumulation_steps or 1)
-        for name in variable["slots"].keys() & slots.keys():
-            theirs, sign = slots[name]
-            if theirs[position] is not None:
-                variable["slots"][name] = sign * backend.to_numpy(theirs[position])
+        for column in entry.columns:
+            theirs, sign = slots.get(column.name, (None, 1.0))
+            if theirs and theirs[position] is not None:
+                variable["slots"][column.name] = sign * backend.to_numpy(theirs[position]).reshape(
+                    entry.shape_of(column)
+                )
         if TOUCHED.name in variable["slots"]:
             variable["slots"][TOUCHED.name] = np.ones(variable["shape"][:1])
     optimizer._state.restore(state)
@@ -51,6 +57,7 @@ def _twin(optimizer: Any) -> keras.optimizers.Optimizer | None:
         return None
     # Only what decides which variables it has.
     arguments = {"momentum", "amsgrad", "centered", "use_ema", "gradient_accumulation_steps"}
+    arguments |= {"exclude_layers", "exclude_embeddings"}
     config = {name: getattr(optimizer, name) for name in arguments & inspect.signature(cls).parameters.keys()}
     if "momentum" in config and not isinstance(config["momentum"], float):
         config["momentum"] = 0.0 if config["momentum"] is None else 0.9

@@ -7,12 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx import keras_internals
-from keras_optx.backends import Remote, Variable, backend
+from keras_optx import blocks, keras_internals
+from keras_optx.backends import Remote, Tensor, Variable, backend
 from keras_optx.counters import Counter
-from keras_optx.expression import WEIGHT, Column
-from keras_optx.program import DTYPES
+from keras_optx.expression import WEIGHT, Column, arithmetic_dtype
+from keras_optx.program import DTYPES, HALF_DTYPES
 from keras_optx.selection import path_of
+from keras_optx.step.names import NOISE_STREAM, SLOT_PREFIX
 
 TALLIES = ("clipped_steps", "skipped_steps", "skipped_in_a_row")
 
@@ -27,6 +28,8 @@ class Entry:
     decays: bool
     slots: dict[Column, keras.Variable] = dataclasses.field(default_factory=dict)
     columns: Sequence[Column] = ()  # The slots that its settings need today.
+    options: tuple[tuple[str, Any], ...] = ()  # What the optimizer's `variable_options` says of it.
+    is_elementwise: bool = True
     has_been_sparse: bool = False
 
     def __post_init__(self) -> None:
@@ -34,11 +37,10 @@ class Entry:
         self.shape = tuple(self.variable.shape)
         self.dtype = backend.dtype_of(self.variable)
         self.was_trainable = self.variable.trainable
-        if self.dtype not in DTYPES:
-            raise ValueError(
-                f"Variable '{self.name}' is {self.dtype}, and keras-optx trains float32 and float64 variables. "
-                'For half precision use the "mixed_float16" or "mixed_bfloat16" policy.'
-            )
+        self.arithmetic_dtype = arithmetic_dtype(self.dtype)
+        if self.arithmetic_dtype not in DTYPES:
+            trained = ", ".join((*DTYPES, *HALF_DTYPES))
+            raise ValueError(f"Variable '{self.name}' is {self.dtype}, and keras-optx trains {trained} variables.")
 
     @property
     def frozen(self) -> bool:
@@ -51,7 +53,7 @@ class Entry:
         return [self.variable, *(self.slots[column] for column in self.columns)]
 
     def shape_of(self, column: Column) -> tuple[int, ...]:
-        return self.shape[:1] if column.per_row else self.shape
+        return column.shape_for(self.shape)
 
 
 class Store:
@@ -96,6 +98,10 @@ class Store:
     def add(self, entries: Sequence[Entry]) -> None:
         self.entries.update({backend.identity(entry.variable): entry for entry in entries})
 
+    def remove(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            del self.entries[backend.identity(entry.variable)]
+
     def adopt_order(self, entries: Sequence[Entry]) -> None:
         """A list of all that is being trained sets the order, since loading will build on such a list."""
         for entry in entries:
@@ -103,33 +109,48 @@ class Store:
         if set(entries) >= set(self.listed()):
             self.entries = {backend.identity(entry.variable): entry for entry in entries} | self.entries
 
-    def add_slot(self, entry: Entry, column: Column, initial: float) -> None:
+    def add_slot(self, entry: Entry, column: Column, initial: float | Variable) -> None:
+        """`initial` is a number, or a variable to copy."""
         name = f"{entry.name.replace('/', '_').replace(':', '_')}_{column.name}"
+        shape, dtype = entry.shape_of(column), column.dtype_for(entry.dtype)
+        is_copy = backend.is_variable(initial)
         if isinstance(entry.variable, Remote):
             with backend.beside(self._home):
-                entry.slots[column] = entry.variable.new_slot(name, entry.shape_of(column), entry.dtype, initial)
+                entry.slots[column] = entry.variable.new_slot(name, shape, dtype, 0.0 if is_copy else initial)
+                if is_copy:
+                    blocks.assign(entry.slots[column], initial)
             return
+
+        def start(shape: Sequence[int], dtype: str) -> Tensor:
+            # The product is a tensor of its own, where a cast to the same type would share the variable's memory.
+            return backend.cast(backend.read(initial), dtype) * 1 if is_copy else backend.full(shape, initial, dtype)
+
         # Read or saved, such a slot gives the sum over the replicas.
         is_apart = column.per_replica and backend.is_mirrored(entry.variable)
         entry.slots[column] = self._new_variable(
             name,
-            entry.shape_of(column),
-            entry.dtype,
-            initializer=(lambda shape, dtype: backend.full(shape, initial, dtype)) if initial else "zeros",
+            shape,
+            dtype,
+            initializer=start if is_copy or initial else "zeros",
             beside=entry.variable,
-            **keras_internals.layout_like(entry.variable, len(entry.shape_of(column))),
+            **keras_internals.layout_like(entry.variable if column.without_axis is None else None, len(shape)),
             **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
         )
-        if initial and backend.name == "torch":  # There Keras narrows what an initializer returns to float32.
-            backend.write(entry.slots[column], backend.full(entry.shape_of(column), initial, entry.dtype))
+        if (is_copy or initial) and backend.name == "torch":  # There Keras narrows what an initializer returns.
+            backend.write(entry.slots[column], start(shape, dtype))
 
     def use_counters(self, names: Sequence[str]) -> None:
         self.counters_in_use = names
         for name in names:
             if name not in self.counters:
-                self.counters[name] = Counter(name, lambda name, size: self._new_variable(name, (size,), "int"))
+                self.counters[name] = Counter(name, self._new_page)
         for counter in self.counters.values():
             counter.grow_to(len(self.entries))
+
+    def _new_page(self, name: str, indices: range) -> keras.Variable:
+        start = np.asarray(indices) * (name == NOISE_STREAM)
+        dtype = backend.scalar_dtype if name.startswith(SLOT_PREFIX) else "int"
+        return self._new_variable(name, start.shape, dtype, initializer=lambda _, dtype: backend.constant(start, dtype))
 
     def variables(self) -> list[keras.Variable]:
         listed = self.listed()

@@ -67,7 +67,7 @@ def _brief(value: Any) -> str:
 
 
 def _state_bytes(entry: Entry) -> int:
-    return sum(math.prod(entry.shape_of(column)) for column in entry.columns) * np.dtype(entry.dtype).itemsize
+    return sum(math.prod(slot.shape) * np.dtype(slot.dtype).itemsize for slot in entry.variables()[1:])
 
 
 def _readable(size: float) -> str:

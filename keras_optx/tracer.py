@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from keras_optx.expression import WEIGHT, Column, Operand, Value, as_value
+from keras_optx.expression import WEIGHT, Column, Operand, Value, arithmetic_dtype, as_value
 from keras_optx.program import Node, Program
 
 
@@ -23,13 +24,16 @@ def trace(
     writes: Mapping[Column, Operand] | None = None,
     norms: Sequence[Value] = (),
     outputs: Mapping[str, Operand] | None = None,
-    also_takes: Sequence[Column] = (),
+    also_takes: Sequence[Value] = (),
+    gradient_dtype: str = "",
 ) -> Traced:
     """Numbers the nodes that the results need, each once.
 
-    `norms` are measured by this program. Any other norm is read as the scalar that its label names.
+    `dtype` is the variable's. `norms` are measured by this program. Any other norm is read as the scalar that its
+    label names. `also_takes` are columns, or the gradient, that it is to be given whether it needs them or not.
     """
-    columns = {column: index for index, column in enumerate((WEIGHT, *also_takes))}
+    columns = {WEIGHT: 0}
+    functions: dict[Any, int] = {}
     scalars: dict[str, int] = {}
     nodes: dict[Node, int] = {}
     visited: dict[int, tuple[Value, int]] = {}  # Holds each value, so that its id stays its own.
@@ -41,11 +45,16 @@ def trace(
                 node = Node("scalar", (), scalars.setdefault(name, len(scalars)))
             elif value.op == "column":
                 node = Node("column", (), columns.setdefault(value.argument, len(columns)))
+            elif value.op == "function":
+                inputs = tuple(map(visit, value.inputs))
+                node = Node("function", inputs, functions.setdefault(value.argument, len(functions)))
             else:
                 node = Node(value.op, tuple(map(visit, value.inputs)), value.argument)
             visited[id(value)] = value, nodes.setdefault(node, len(nodes))
         return visited[id(value)][1]
 
+    for value in also_takes:
+        visit(value)
     written = [
         (columns.setdefault(target, len(columns)), visit(as_value(value))) for target, value in (writes or {}).items()
     ]
@@ -55,8 +64,17 @@ def trace(
         for norm in norms
     }
     named = {name: visit(as_value(value)) for name, value in (outputs or {}).items()}
-    per_row = tuple(column.per_row for column in columns)
-    program = Program(dtype, per_row, len(scalars), tuple(nodes), tuple(written), tuple(measured))
+    program = Program(
+        dtype=arithmetic_dtype(dtype),
+        per_row=tuple(column.per_row for column in columns),
+        scalar_count=len(scalars),
+        nodes=tuple(nodes),
+        writes=tuple(written),
+        norms=tuple(measured),
+        storage=tuple(column.dtype_for(dtype) for column in columns),
+        gradient_dtype=gradient_dtype,
+        functions=tuple(functions),
+    )
     return Traced(program, tuple(columns), tuple(scalars), labels, named)
 
 
@@ -73,6 +91,15 @@ def walk(roots: Iterable[Operand]) -> Iterator[Value]:
 
     for root in roots:
         yield from visit(as_value(root))
+
+
+def is_uniform(value: Operand) -> bool:
+    """Whether all of a variable's elements share it."""
+    varies: dict[int, bool] = {}
+    for part in walk([value := as_value(value)]):
+        is_own = part.op in ("gradient", "column", "function")
+        varies[id(part)] = part.op != "norm" and (is_own or any(varies[id(source)] for source in part.inputs))
+    return not varies[id(value)]
 
 
 def norms_by_depth(roots: Iterable[Operand]) -> list[tuple[Value, int]]:

@@ -1,8 +1,4 @@
 import contextlib
-import os
-import subprocess
-import sys
-import textwrap
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +17,8 @@ LOWERINGS = {
     "jax": {"portable": "xla"},
     "torch": {"native": NATIVE, "portable": "plain"},
 }[BACKEND]
+# Between them, the three backends have one of each. That is enough where the lowering is not what is tested.
+OWN_LOWERING = ["native" if BACKEND == "tensorflow" else "portable"]
 HAS_SPARSE = BACKEND != "jax"
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -117,25 +115,3 @@ def small_data(count=24):
 
 def fit(model, epochs=1, **arguments):
     return model.fit(*small_data(), batch_size=8, epochs=epochs, shuffle=False, verbose=0, **arguments)
-
-
-def start_python(code, *arguments, **environment):
-    path = os.pathsep.join([str(ROOT), str(TESTS)])
-    return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in environment.items()}},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
-
-
-def finish(process):
-    output, errors = process.communicate(timeout=400)
-    assert process.returncode == 0, errors
-    return output
-
-
-def run_python(code, *arguments, **environment):
-    return finish(start_python(code, *arguments, **environment))

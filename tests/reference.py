@@ -4,76 +4,7 @@ import collections
 
 import numpy as np
 from helpers import HAS_SPARSE, Sparse
-
-COMMON = {
-    "weight_decay_mode": "scaled",
-    "update_scale": 1,
-    "gradient_scale": 1,
-    "lr_multiplier": 1,
-    "ema_momentum": 0.99,
-    "epsilon": 1e-7,
-    "momentum_mode": "step",
-    "epsilon_mode": "inside",
-    "learning_rate": 1e-3,
-}
-ADAM = {"beta_1": 0.9, "beta_2": 0.999, "epsilon_mode": "outside", "bias_correction": True}
-BOUND = {**ADAM, "final_learning_rate": 0.1, "gamma": 1e-3}
-DEFAULTS = {
-    "SGD": {"learning_rate": 0.01},
-    "Adagrad": {"initial_accumulator_value": 0.1},
-    "Adadelta": {"rho": 0.95},
-    "RMSprop": {"rho": 0.9},
-    "Adam": ADAM,
-    "AdamW": {**ADAM, "weight_decay": 0.004},
-    "AMSGrad": {**ADAM, "amsgrad": True},
-    "LazyAdam": {**ADAM, "lazy": True},
-    "AdaBound": BOUND,
-    "AMSBound": {**BOUND, "amsgrad": True},
-}
-
-
-def _denominator(v, h):
-    return np.sqrt(v + h["epsilon"]) if h["epsilon_mode"] == "inside" else np.sqrt(v) + h["epsilon"]
-
-
-def _momentum(x, slots, h):
-    mu, lr = h["momentum"] or 0, h["lr"]
-    if h["momentum_mode"] == "step":
-        slots["b"] = mu * slots["b"] + lr * x
-        return mu * slots["b"] + lr * x if h["nesterov"] else slots["b"]
-    slots["b"] = mu * slots["b"] + x
-    return lr * (mu * slots["b"] + x if h["nesterov"] else slots["b"])
-
-
-def _rule(name, g, s, h, t):
-    if name == "SGD":
-        return _momentum(g, s, h)
-    if name == "Adagrad":
-        s["h"] = s["h"] + (np.mean(g**2, axis=tuple(range(1, g.ndim)), keepdims=True) if h["rowwise"] else g**2)
-        return h["lr"] * g / _denominator(s["h"] + h["initial_accumulator_value"], h)
-    rho = h["rho"]
-    if name == "Adadelta":
-        s["a"] = rho * s["a"] + (1 - rho) * g**2
-        delta = g * np.sqrt(s["b"] + h["epsilon"]) / np.sqrt(s["a"] + h["epsilon"])
-        s["b"] = rho * s["b"] + (1 - rho) * delta**2
-        return h["lr"] * delta
-    if name == "RMSprop":
-        s["v"] = rho * s["v"] + (1 - rho) * g**2
-        s["a"] = rho * s["a"] + (1 - rho) * g
-        return _momentum(g / _denominator(np.maximum(s["v"] - s["a"] ** 2, 0) if h["centered"] else s["v"], h), s, h)
-    s["m"] = h["beta_1"] * s["m"] + (1 - h["beta_1"]) * g
-    s["v"] = h["beta_2"] * s["v"] + (1 - h["beta_2"]) * g**2
-    s["u"] = np.maximum(s["u"], s["v"])
-    v = s["u"] if h["amsgrad"] else s["v"]
-    c1, c2 = (1 - h["beta_1"] ** t, 1 - h["beta_2"] ** t) if h["bias_correction"] else (1, 1)
-    if h["epsilon_mode"] == "corrected":
-        rate = h["lr"] / c1 / (np.sqrt(v / c2) + h["epsilon"])
-    else:
-        rate = h["lr"] * np.sqrt(c2) / c1 / _denominator(v, h)
-    if "Bound" in name:
-        f = h["final_learning_rate"] * h["lr"] / h["base_learning_rate"]
-        rate = np.clip(rate, f * (1 - 1 / (h["gamma"] * t + 1)), f * (1 + 1 / (h["gamma"] * t)))
-    return rate * s["m"]
+from reference_rules import RULES
 
 
 def _norm(parts, order=2):
@@ -85,12 +16,14 @@ class Reference:
     """`groups` is a list of (positions, overrides), and `guards` one of (class name, arguments)."""
 
     def __init__(self, name, arguments, weights, groups=(), guards=()):
-        self.name, self.groups, self.guards = name, groups, guards
-        self.arguments = {**COMMON, **DEFAULTS[name], **arguments}
+        (self.rule, defaults), self.groups, self.guards = RULES[name], groups, guards
+        self.arguments = {**defaults, **arguments}
         rate = self.arguments["learning_rate"]
         self.arguments.setdefault("base_learning_rate", float(rate(0)) if callable(rate) else rate)
         self.weights = [np.array(w, "float64") for w in weights]
         self.averages = [w.copy() for w in self.weights]
+        self.first, self.slow = list(self.weights), list(self.weights)
+        self.numbers = [{} for _ in weights]
         self.slots = [collections.defaultdict(lambda w=w: np.zeros(w.shape)) for w in self.weights]
         self.counts = collections.Counter()
         self.sums, self.touched = {}, {}
@@ -184,10 +117,13 @@ class Reference:
         h, w, slots, touched = self.hyperparameters(i), self.weights[i], self.slots[i], self.touched[i]
         self.counts[i] += 1
         before = dict(slots)
-        decay = (h["weight_decay"] or 0) * w * (h["lr"] if h["weight_decay_mode"] == "scaled" else 1)
-        step = _rule(self.name, np.asarray(g + (h["l2"] or 0) * w), slots, h, self.counts[i]) if w.size else 0
+        decay = (h["weight_decay"] or 0) * w * {"scaled": h["lr"], "absolute": 1, "rule": 0}[h["weight_decay_mode"]]
+        h.update(first_weight=self.first[i], numbers=self.numbers[i], norm=lambda x: _norm([np.asarray(x)[touched]]))
+        step = self.rule(np.asarray(g + (h["l2"] or 0) * w), w - decay, slots, h, self.counts[i]) if w.size else 0
         slots.update({name: np.where(touched, new, before.get(name, 0)) for name, new in slots.items()})
         w = np.where(touched, w - h["update_scale"] * (decay + step), w)
+        if h["sync_period"] and self.counts[i] % h["sync_period"] == 0:
+            w = self.slow[i] = self.slow[i] + h["slow_step_size"] * (w - self.slow[i])
         if h["use_ema"]:
             mu = h["ema_momentum"] if self.counts[i] > 1 else 0
             self.averages[i] = mu * self.averages[i] + (1 - mu) * w

@@ -27,7 +27,8 @@ class Case(NamedTuple):
     def optimizer(self, variables):
         groups = [ox.Group([variables[i] for i in positions], **overrides) for positions, overrides in self.groups]
         guards = [getattr(ox.guards, kind)(**arguments) for kind, arguments in self.guards]
-        return getattr(ox, self.name)(**self.arguments, groups=groups, guards=guards)
+        inner = [ox.Adam()] if self.name == "Lookahead" else []
+        return getattr(ox, self.name)(*inner, **self.arguments, groups=groups, guards=guards)
 
     def reference(self, weights):
         return Reference(self.name, self.arguments, weights, self.groups, self.guards)
@@ -56,6 +57,16 @@ STOCK = [
     Case("Adam", {**RATE, "beta_1": 0.7, "beta_2": 0.8, "epsilon": 0.01, "amsgrad": True}),
     Case("Adam", {"learning_rate": FALLING, "gradient_accumulation_steps": 3, "global_clipnorm": 1.0}),
     Case("Adam", {**RATE, "use_ema": True, "ema_momentum": 0.6, "ema_overwrite_frequency": 3}),
+    Case("Adamax", {**RATE, "beta_2": 0.7, "epsilon": 0.01}),
+    Case("Nadam", {**RATE, "beta_2": 0.8, "epsilon": 0.01, "gradient_accumulation_steps": 2}),
+    Case("Lion", {**RATE, "beta_2": 0.6, "weight_decay": 0.1}),
+    Case("Lamb", {**RATE, "beta_2": 0.8, "epsilon": 0.01, "weight_decay": 0.1}),
+    Case("Ftrl", {"learning_rate": FALLING, "l1_regularization_strength": 0.5, "l2_regularization_strength": 0.2}),
+    Case("Ftrl", {**RATE, "learning_rate_power": -0.7, "l2_shrinkage_regularization_strength": 0.1, "beta": 0.3}),
+    Case("Adafactor", {"learning_rate": 0.4, "clip_threshold": 0.9, "epsilon_2": 0.9, "weight_decay": 0.1}),
+    Case("Muon", {"learning_rate": 0.01, "weight_decay": 0.3, "adam_lr_ratio": 0.5}),
+    Case("Muon", {"learning_rate": 0.01, "nesterov": False, "rms_rate": None, "global_clipnorm": 3.0}),
+    Case("ScheduleFreeAdamW", {**RATE, "beta_1": 1.0, "beta_2": 0.9, "warmup_steps": 3, "weight_decay": 0.1}),
     Case("AdamW", {}),
     Case("AdamW", {**RATE, "weight_decay": 0.2, "global_clipnorm": 2.0, "use_ema": True, "ema_momentum": 0.8}),
 ]
@@ -78,6 +89,15 @@ OURS = [
     Case("LazyAdam", {**RATE, "l2": 0.1, "weight_decay": 0.1, "global_clipnorm": 1.0}),
     Case("LazyAdam", {**RATE, "use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 4}),
     Case("LazyAdam", {**RATE, "gradient_accumulation_steps": 2, "clipnorm": 0.5, "use_ema": True}),
+    Case("RAdam", {**RATE, "beta_2": 0.9, "epsilon": 0.01}),
+    Case("AdaBelief", {**RATE, "beta_2": 0.7, "epsilon": 0.01, "amsgrad": True}),
+    Case("Yogi", {**RATE, "beta_2": 0.9, "activation": "tanh", "l1_regularization_strength": 0.3}),
+    Case("NovoGrad", {**RATE, "weight_decay": 0.1}, groups=(([0, 4], {"amsgrad": True, "lazy": True}),)),
+    Case("Lookahead", {**RATE, "sync_period": 3, "weight_decay": 0.1, "use_ema": True}, (([4], {"lazy": True}),)),
+    Case("LARS", {"trust_coefficient": 0.05, "weight_decay": 0.1, "lazy": True}, (([1], {"layer_adaptation": False}),)),
+    Case("ScheduleFreeAdamW", {**RATE, "beta_1": 0.6}),
+    Case("Adan", {**RATE, "difference_mode": "paper"}),
+    Case("AdEMAMix", {**RATE, "beta_3": 0.95, "alpha": stairs(1.0, 4.0)}),
     Case("AdaBound", {"learning_rate": FALLING, "gamma": 0.5}),
     Case("AMSBound", {**RATE, "gamma": 0.3, "beta_2": 0.5, "final_learning_rate": 0.02, "base_learning_rate": 0.1}),
     Case(

@@ -5,7 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import HAS_SPARSE, TESTS, Sparse, apply, assert_close, variable, with_float64
+from helpers import HAS_SPARSE, OWN_LOWERING, TESTS, Sparse, apply, assert_close, variable, with_float64
 
 import keras_optx as ox
 from keras_optx.compat import chainer, ding, hetu, mxnet, torch
@@ -26,6 +26,8 @@ CASES = [
 
 def _follow(library, case, dtype, tolerance):
     arguments = {name: float(value) if value == "inf" else value for name, value in case["args"].items()}
+    if inner := arguments.get("optimizer"):
+        arguments["optimizer"] = getattr(keras.optimizers, inner["factory"])(**inner["args"])
     module, stream = getattr(ox.compat, library), STREAMS[case["inputs"]]
     is_named = library == "mxnet"
     optimizer = (
@@ -45,11 +47,12 @@ def _follow(library, case, dtype, tolerance):
     return optimizer
 
 
+@pytest.mark.parametrize("lowering", OWN_LOWERING, indirect=True)
 @pytest.mark.parametrize(("library", "case"), CASES)
 def test_golden_trajectory(library, case, lowering):
     assert _follow(library, case, "float32", 1e-5).lowering == lowering
     with with_float64():
-        _follow(library, case, "float64", 1e-5 if library == "mxnet" else 1e-8)
+        _follow(library, case, "float64", 1e-5 if library in ("mxnet", "tfa") else 1e-8)
 
 
 @pytest.mark.only("torch")

@@ -1,7 +1,7 @@
 """`keras.distribution` on JAX, over four CPU devices."""
 
 import pytest
-from helpers import run_python
+from forks import run_python
 
 pytestmark = pytest.mark.only("jax")
 

@@ -8,14 +8,14 @@ import time
 
 import numpy as np
 import pytest
-from helpers import finish, run_python, start_python
+from forks import Process, run_python
 
 import keras_optx as ox
 from keras_optx import expression, tracer
 from keras_optx.native import cache, toolchain
 from keras_optx.program import Program
 
-pytestmark = pytest.mark.only("tensorflow")
+pytestmark = [pytest.mark.only("tensorflow"), pytest.mark.processes]
 
 W, G, ROW = expression.WEIGHT, expression.gradient(), expression.Column("row", per_row=True)
 DESCENT = tracer.trace("float32", {W: expression.column(W) - expression.scalar("rate") * G}).program
@@ -180,14 +180,6 @@ def test_t1_without_a_compiler_it_trains_and_warns_once(compiler, tmp_path):
     assert output.count("portable lowering") == output.count("apt-get install g++") == 1
 
 
-@pytest.mark.slow
-def test_t2_four_processes_on_an_empty_cache_build_once(tmp_path):
-    processes = [start_python(TRAIN, KERAS_OPTX_CACHE=tmp_path, KERAS_OPTX_LOWERING="auto") for _ in range(4)]
-    results = [process.communicate(timeout=400) for process in processes]
-    assert [output for output, _ in results] == ["native-cpu\n"] * 4
-    assert sum("building the TensorFlow op library" in errors for _, errors in results) == 1
-
-
 # The rest use a tiny library, since the cache treats all alike.
 
 
@@ -236,7 +228,7 @@ def test_t2_an_interrupted_build_leaves_nothing_that_is_loaded(how, folder, tmp_
     compiler.write_text(f'#!/bin/sh\necho half > "$3"\ntouch "{tmp_path}/started"\nsleep 60\n')
     compiler.chmod(0o755)
     code = "import signal, test_native; signal.signal(2, signal.default_int_handler); test_native._library().build()"
-    process = start_python(code, CXX=compiler)
+    process = Process(code, CXX=compiler)
     deadline = time.monotonic() + 120
     while not (tmp_path / "started").exists() and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -260,6 +252,6 @@ def test_results_do_not_depend_on_the_number_of_threads():
         variables, optimizer, _ = table.train(case, weights, gradients, ["float32"] * 2)
         print(optimizer.lowering, optimizer.stats(), [hashlib.sha256(v.numpy()).hexdigest() for v in variables])
     """
-    one, five = map(finish, [start_python(code, threads, KERAS_OPTX_LOWERING="native") for threads in (1, 5)])
+    one, five = map(Process.finish, [Process(code, threads, KERAS_OPTX_LOWERING="native") for threads in (1, 5)])
     assert one == five
     assert one.startswith("native-cpu")

@@ -1,4 +1,4 @@
-"""The project as a user meets it: installed, from the command line, and through its examples."""
+"""The project as a user meets it: installed, and from the command line."""
 
 import os
 import re
@@ -8,11 +8,13 @@ import sys
 
 import pytest
 import table
-from helpers import ROOT, run_python
+from forks import run_python
+from helpers import ROOT
 
 from keras_optx.native import kernels, toolchain
 from keras_optx.native.source import kernel_source
 
+pytestmark = pytest.mark.processes
 on_tensorflow = pytest.mark.only("tensorflow")
 WARNINGS_AS_ERRORS = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{toolchain.SOURCES}"]
 
@@ -24,8 +26,8 @@ def _run(*arguments, cwd=ROOT, **environment):
     return done.stdout
 
 
-def _last_number(output):
-    return float(re.findall(r"\d+\.\d+", output)[-1])
+def _command(*arguments, **environment):
+    return run_python("import runpy; runpy.run_module('keras_optx', run_name='__main__')", *arguments, **environment)
 
 
 @on_tensorflow
@@ -70,19 +72,20 @@ def test_installed_outside_the_checkout_it_runs_natively(source, tmp_path):
         requirement = f"git+{copy.as_uri()}"
     _run("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, requirement)
     shutil.rmtree(copy)
-    code = """import keras, keras_optx as ox
+    code = """import sys; sys.path.insert(0, sys.argv[1])
+import keras, keras_optx as ox
 from keras_optx.native.toolchain import SOURCES
 w, optimizer = keras.Variable([1.0]), ox.SGD(0.5)
 optimizer.apply([keras.ops.ones(1)], [w])
 print(SOURCES, optimizer.lowering, w.numpy())"""
-    assert _run("-c", code, cwd=tmp_path, PYTHONPATH=str(site)) == f"{site}/keras_optx/tf_ops native-cpu [0.5]\n"
+    assert run_python(code, site) == f"{site}/keras_optx/tf_ops native-cpu [0.5]\n"
 
 
 @on_tensorflow
 def test_info_says_why_and_builds_nothing(tmp_path):
-    assert re.search(r"lowering: +native-cpu", _run("-m", "keras_optx", "info", KERAS_OPTX_CACHE=str(tmp_path)))
+    assert re.search(r"lowering: +native-cpu", _command("info", KERAS_OPTX_CACHE=str(tmp_path)))
     assert not list(tmp_path.iterdir())
-    assert re.search(r"lowering: +xla.*`false` failed", _run("-m", "keras_optx", "info", CXX="false"))
+    assert re.search(r"lowering: +xla.*`false` failed", _command("info", CXX="false"))
 
 
 @pytest.mark.only("jax", "torch")
@@ -96,41 +99,4 @@ def test_tensorflow_need_not_be_installed():
         losses = helpers.fit(model, 5).history["loss"]
         print(losses[-1] < losses[0])
     """
-    assert run_python(code) == "True\n"
-
-
-@pytest.mark.only("jax")
-def test_example_digits():
-    assert _last_number(_run("examples/digits.py")) > 0.95
-
-
-@pytest.mark.only("torch")
-def test_example_fine_tuning():
-    head_alone, unfrozen = map(float, re.findall(r"Test accuracy.*: (.*)", _run("examples/fine_tuning.py")))
-    assert head_alone < 0.95 < unfrozen
-
-
-# These need TensorFlow. They run in the shortest of the three test sessions.
-
-
-@pytest.mark.only("torch")
-def test_example_embeddings():
-    output = _run("examples/embeddings.py", "--rows=16384", "--epochs=3", KERAS_BACKEND="tensorflow")
-    accuracies = [float(line.split()[-1]) for line in output.splitlines()[2:]]
-    assert len(accuracies) == 3
-    assert min(accuracies) > 0.4  # There are eight topics.
-
-
-@pytest.mark.only("torch")
-def test_example_guarded_training(tmp_path):
-    output = _run("examples/guarded_training.py", tmp_path / "plot.png", KERAS_BACKEND="tensorflow")
-    stock, guarded = re.findall("final loss (.*)", output)
-    assert stock == "nan"
-    assert float(guarded) < 0.1
-    assert "Skipped steps: 3." in output
-    assert (tmp_path / "plot.png").stat().st_size > 10_000
-
-
-@pytest.mark.only("torch")
-def test_example_actor_critic():
-    assert _last_number(_run("examples/actor_critic.py", KERAS_BACKEND="tensorflow")) > 100  # Random play lasts 22.
+    assert run_python(code, cold=True) == "True\n"

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import table
+from forks import run_python
 from helpers import (
     BACKEND,
     TESTS,
@@ -16,7 +17,6 @@ from helpers import (
     assert_same_bits,
     fit,
     no_warning,
-    run_python,
     small_model,
     snapshot,
     variable,

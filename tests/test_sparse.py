@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import table
+from forks import run_python
 from helpers import (
     Sparse,
     apply,
@@ -11,7 +12,6 @@ from helpers import (
     assert_same_bits,
     no_warning,
     policy,
-    run_python,
     snapshot,
     tensor,
     variable,

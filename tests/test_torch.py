@@ -3,7 +3,9 @@
 import keras
 import numpy as np
 import pytest
+from forks import Process
 from helpers import ON_GPU, Sparse, apply, assert_close, assert_same_bits, snapshot, tensor, variable
+from test_native import TRAIN
 
 import keras_optx as ox
 
@@ -74,3 +76,10 @@ def test_a_step_uses_the_current_stream_and_never_waits(native):
         assert not stream.query()
     stream.synchronize()
     assert (w.numpy() == -1).all()
+
+
+def test_t2_four_processes_on_an_empty_cache_build_once(tmp_path):
+    processes = [Process(TRAIN, KERAS_OPTX_CACHE=tmp_path, KERAS_OPTX_LOWERING="auto") for _ in range(4)]
+    results = [process.communicate() for process in processes]
+    assert [output for output, _ in results] == ["native-cpu\n"] * 4
+    assert sum("building the native library" in errors for _, errors in results) == 1

@@ -7,10 +7,10 @@ namespace {
 
 void Prepare(const double* scalars, void* uniforms) { Program::Prepare(scalars, static_cast<Element*>(uniforms)); }
 
-void Run(const void* gradient, void* const* columns, const void* uniforms, int64_t rows, int64_t width,
-         double* norms) {
-  Program::Run(Team{}, static_cast<const Element*>(gradient), columns, static_cast<const Element*>(uniforms), rows,
-               width, norms);
+void Run(const void* gradient, void* const* columns, const void* uniforms, int64_t position, int64_t rows,
+         int64_t width, double* norms) {
+  Program::Run(Team{}, static_cast<const Program::Gradient*>(gradient), columns, static_cast<const Element*>(uniforms),
+               position, rows, width, norms);
 }
 
 void SumRows(const void* values, const int64_t* positions, int64_t count, int64_t width, void* sum) {

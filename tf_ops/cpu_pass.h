@@ -94,14 +94,18 @@ class CpuPass {
     }
   }
 
-  int64_t RowBytes(const Operand& operand) const { return operand.width * kernel_.element_bytes; }
+  int64_t RowBytes(const Operand& operand) const { return operand.width * BytesOf(kernel_.gradient_type); }
+
+  int64_t RowBytes(const Operand& operand, int column) const {
+    return kernel_.bytes(column) * (kernel_.per_row(column) ? 1 : operand.width);
+  }
 
   static int64_t PaddedBlockRows(const Operand& operand) {
     return std::max<int64_t>(kPaddedBlockElements / operand.width, 1);
   }
 
   char* RowOf(const Operand& operand, int column, int64_t row) const {
-    return operand.columns[column] + row * (kernel_.per_row(column) ? kernel_.element_bytes : RowBytes(operand));
+    return operand.columns[column] + row * RowBytes(operand, column);
   }
 
   void RunRows(const Task& task, int64_t first, int64_t rows, const void* gradient, double* norms) const {
@@ -109,7 +113,7 @@ class CpuPass {
     void* columns[kMaxColumns];
     for (int c = 0; c < kernel_.column_count; ++c) columns[c] = RowOf(operand, c, first);
     const double* uniforms = uniforms_.data() + task.operand * kernel_.uniform_count;
-    kernel_.run(gradient, columns, uniforms, rows, operand.width, norms);
+    kernel_.run(gradient, columns, uniforms, first * operand.width, rows, operand.width, norms);
   }
 
   void RunDense(const Task& task, double* norms) const {
@@ -137,7 +141,7 @@ class CpuPass {
         Prefetch(operand.gradient + order.positions[fetched] * row_bytes, row_bytes);
         if (fetched > task.begin && order.rows[fetched] == order.rows[fetched - 1]) continue;
         for (int c = 0; c < kernel_.column_count; ++c) {
-          if (kernel_.writes(c)) Prefetch(RowOf(operand, c, order.rows[fetched]), kernel_.per_row(c) ? 1 : row_bytes);
+          if (kernel_.writes(c)) Prefetch(RowOf(operand, c, order.rows[fetched]), RowBytes(operand, c));
         }
       }
       const char* gradient = operand.gradient + order.positions[begin] * row_bytes;

@@ -47,9 +47,9 @@ OPTX_INLINE Vector FirstLanes(Vector x, int lanes) {
 namespace op {
 
 template <class Function>
-OPTX_INLINE Vector EachLane(Vector x, Function function) {
+OPTX_INLINE Vector EachLane(Vector x, Vector y, Function function) {
   Vector result = {};
-  for (int lane = 0; lane < kLanes; ++lane) result[lane] = function(x[lane]);
+  for (int lane = 0; lane < kLanes; ++lane) result[lane] = function(x[lane], y[lane]);
   return result;
 }
 
@@ -63,7 +63,18 @@ OPTX_INLINE Vector sqrt(Vector x) {
     else return __builtin_ia32_sqrtpd256(lanes);
   }(x);
 #else
-  return EachLane(x, [](Element e) { return sizeof e == 4 ? __builtin_sqrtf(e) : __builtin_sqrt(e); });
+  return EachLane(x, x, [](Element e, Element) { return sizeof e == 4 ? __builtin_sqrtf(e) : __builtin_sqrt(e); });
+#endif
+}
+OPTX_INLINE Vector floor(Vector x) {
+#ifdef __AVX__
+  return [](auto lanes) {
+    constexpr int kDownQuietly = 9;
+    if constexpr (sizeof(lanes[0]) == 4) return __builtin_ia32_roundps256(lanes, kDownQuietly);
+    else return __builtin_ia32_roundpd256(lanes, kDownQuietly);
+  }(x);
+#else
+  return EachLane(x, x, [](Element e, Element) { return __builtin_floor(e); });
 #endif
 }
 

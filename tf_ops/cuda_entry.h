@@ -10,7 +10,10 @@ constexpr int kScalarCount = Program::kSignature.scalar_count;
 constexpr int kUniformCount = Program::kSignature.uniform_count;
 constexpr int kNormCount = Program::kSignature.norm_count;
 constexpr uint64_t kPerRowColumns = Program::kSignature.per_row_columns;
+constexpr uint64_t kNarrowColumns = Program::kNarrowColumns;
 constexpr bool kWorksByRows = Program::kSignature.works_by_rows;
+
+using Gradient = Program::Gradient;
 
 // One operand of a batch.
 struct Record {
@@ -18,15 +21,18 @@ struct Record {
     return batch.words[index * (CudaBatch::kColumns + kColumnCount) + field];
   }
   OPTX_INLINE int64_t FirstBlock() const { return index == 0 ? 0 : Record{batch, index - 1}[CudaBatch::kBlockEnd]; }
-  OPTX_INLINE Element* Column(int c) const { return reinterpret_cast<Element*>((*this)[CudaBatch::kColumns + c]); }
+  OPTX_INLINE char* Column(int c) const { return reinterpret_cast<char*>((*this)[CudaBatch::kColumns + c]); }
+  OPTX_INLINE Element Mark(int64_t row) const { return reinterpret_cast<Element*>(Column(batch.mark_column))[row]; }
 
   template <class Team>
-  OPTX_INLINE void Run(Team team, const Element* gradient, int64_t row, int64_t offset, int64_t count,
+  OPTX_INLINE void Run(Team team, const Gradient* gradient, int64_t row, int64_t offset, int64_t count,
                        double* norms) const {
     void* columns[kColumnCount];
-    OPTX_UNROLL for (int c = 0; c < kColumnCount; ++c) columns[c] = Column(c) + (kPerRowColumns >> c & 1 ? row : offset);
+    OPTX_UNROLL for (int c = 0; c < kColumnCount; ++c) {
+      columns[c] = Column(c) + (kPerRowColumns >> c & 1 ? row : offset) * (kNarrowColumns >> c & 1 ? 2 : sizeof(Element));
+    }
     const double* uniforms = reinterpret_cast<const double*>(batch.uniforms) + (batch.first + index) * kUniformCount;
-    Program::Run(team, gradient, columns, reinterpret_cast<const Element*>(uniforms), 1, count, norms);
+    Program::Run(team, gradient, columns, reinterpret_cast<const Element*>(uniforms), offset, 1, count, norms);
   }
 
   const CudaBatch& batch;
@@ -82,7 +88,7 @@ OPTX_INLINE int64_t FindRow(const Record& record, int64_t item, int64_t* gradien
     const bool starts_run = item < listed && (item == 0 || sorted[item - 1] != sorted[item]);
     return starts_run && sorted[item] < rows ? sorted[item] : -1;
   }
-  if (item >= rows || (visit == Visit::kMarked && record.Column(record.batch.mark_column)[item] == 0)) return -1;
+  if (item >= rows || (visit == Visit::kMarked && record.Mark(item) == 0)) return -1;
   if (visit == Visit::kPadded) {
     const int64_t found = LowerBound(sorted, listed, item);
     *gradient_row = found < listed && sorted[found] == item ? found : listed;
@@ -109,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads) optx_flat(const Cuda
     uint64_t address_bits = record[CudaBatch::kGradient];
     OPTX_UNROLL for (int c = 0; c < kColumnCount; ++c) address_bits |= record[CudaBatch::kColumns + c];
     const int64_t whole = address_bits % kVectorBytes == 0 ? count / kLanes * kLanes : 0;
-    const Element* const gradient = reinterpret_cast<const Element*>(record[CudaBatch::kGradient]) + start;
+    const Gradient* const gradient = reinterpret_cast<const Gradient*>(record[CudaBatch::kGradient]) + start;
     double norms[kNormCount + 1] = {};
     record.Run(Team<kBlockThreads, kLanes>{}, gradient, 0, start, whole, norms);
     if (whole < count) record.Run(Team<kBlockThreads, 1>{}, gradient + whole, 0, start + whole, count - whole, norms);
@@ -125,7 +131,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads) optx_rows(const Cuda
   int64_t gradient_row;
   double norms[kNormCount + 1] = {};
   if (const int64_t row = FindRow(record, item, &gradient_row); row >= 0) {
-    const Element* const gradient = reinterpret_cast<const Element*>(record[CudaBatch::kGradient]);
+    const Gradient* const gradient = reinterpret_cast<const Gradient*>(record[CudaBatch::kGradient]);
     record.Run(Team<kWarpThreads, 1>{}, gradient + gradient_row * width, row, row * width, width, norms);
   }
   StorePartialNorms(batch, norms);

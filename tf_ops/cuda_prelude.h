@@ -50,12 +50,14 @@ OPTX_INLINE void Store(Element* to, Vector x, int lanes) {
 namespace op {
 OPTX_INLINE Element Root(Element x) { return sizeof x == 4 ? OPTX_MATH(sqrtf)(x) : OPTX_MATH(sqrt)(double{x}); }
 OPTX_INLINE Element Size(Element x) { return sizeof x == 4 ? OPTX_MATH(fabsf)(x) : OPTX_MATH(fabs)(double{x}); }
+OPTX_INLINE Element Floor(Element x) { return sizeof x == 4 ? OPTX_MATH(floorf)(x) : OPTX_MATH(floor)(double{x}); }
+OPTX_INLINE Vector floor(Vector x) OPTX_LANEWISE(Vector, Floor(x.lane[i]))
 OPTX_INLINE Vector Select(Mask test, Vector a, Vector b) OPTX_LANEWISE(Vector, test.lane[i] ? a.lane[i] : b.lane[i])
 OPTX_INLINE Vector Truth(Mask test) OPTX_LANEWISE(Vector, test.lane[i])
 OPTX_INLINE Vector abs(Vector x) OPTX_LANEWISE(Vector, Size(x.lane[i]))
 OPTX_INLINE Vector sqrt(Vector x) OPTX_LANEWISE(Vector, Root(x.lane[i]))
 template <class Function>
-OPTX_INLINE Vector EachLane(Vector x, Function function) OPTX_LANEWISE(Vector, function(x.lane[i]))
+OPTX_INLINE Vector EachLane(Vector x, Vector y, Function function) OPTX_LANEWISE(Vector, function(x.lane[i], y.lane[i]))
 }  // namespace op
 
 // One thread's sum of `x ** kPower`.

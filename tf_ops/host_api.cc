@@ -106,7 +106,7 @@ OPTX_EXPORT int64_t optx_run_on_cpu(Call* call, int threads, OpenMpParallel para
     for (const Operand& operand : job.operands) {
       for (int c = 0; c < job.kernel->column_count; ++c) {
         if (job.kernel->writes(c) && !job.kernel->per_row(c)) {
-          PreferHugePages(operand.columns[c], operand.rows * operand.width * job.kernel->element_bytes);
+          PreferHugePages(operand.columns[c], operand.rows * operand.width * job.kernel->bytes(c));
         }
       }
     }

@@ -19,8 +19,13 @@ enum class Visit {
   kMarked,  // Those whose entry in a per-row column is not zero; there is no gradient.
 };
 
+// How numbers are kept in memory. Arithmetic is in one of the first two.
+enum class Type : char { kFloat32, kFloat64, kFloat16, kBfloat16 };
+
+constexpr int BytesOf(Type type) { return type == Type::kFloat64 ? 8 : type == Type::kFloat32 ? 4 : 2; }
+
 struct Signature {
-  int element_bytes;
+  int element_bytes;  // Of the arithmetic, of sparse gradients and of per-row columns.
   bool reads_gradient;
   bool works_by_rows;
   int column_count;
@@ -29,7 +34,10 @@ struct Signature {
   int scalar_count;
   int uniform_count;
   int norm_count;
+  Type gradient_type;
+  Type column_types[kMaxColumns];
 
+  int bytes(int column) const { return BytesOf(column_types[column]); }
   bool per_row(int column) const { return per_row_columns >> column & 1; }
   bool writes(int column) const { return written_columns >> column & 1; }
 };
@@ -39,8 +47,8 @@ struct Kernel : Signature {
   double (*norm_order)(int norm);
   // Computes what one tensor's elements share, in double, and rounds it to the element type.
   void (*prepare)(const double* scalars, void* uniforms);
-  // Runs the program on adjacent rows, and merges what it measures into `norms`.
-  void (*run)(const void* gradient, void* const* columns, const void* uniforms, int64_t rows,
+  // Runs the program on adjacent rows, from element `position` on, and merges what it measures into `norms`.
+  void (*run)(const void* gradient, void* const* columns, const void* uniforms, int64_t position, int64_t rows,
               int64_t width, double* norms);
   // Adds up the rows of `values` at `positions`, in that order.
   void (*sum_rows)(const void* values, const int64_t* positions, int64_t count, int64_t width,

@@ -1,5 +1,5 @@
 // The operations of keras_optx/program.py, on a `double` or on a prelude's `Vector`. The prelude
-// supplies `Select`, `Truth`, `abs`, `sqrt` and `EachLane` for vectors, and then includes this file.
+// supplies `Select`, `Truth`, `abs`, `sqrt`, `floor` and `EachLane` for vectors, and then includes this file.
 #ifndef OPTX_OPERATIONS_H_
 #define OPTX_OPERATIONS_H_
 
@@ -10,10 +10,18 @@ OPTX_INLINE double Select(bool test, double a, double b) { return test ? a : b; 
 OPTX_INLINE double Truth(bool test) { return test; }
 OPTX_INLINE double abs(double x) { return OPTX_MATH(fabs)(x); }
 OPTX_INLINE double sqrt(double x) { return OPTX_MATH(sqrt)(x); }
-OPTX_INLINE double expm1(double x) { return OPTX_MATH(expm1)(x); }
-OPTX_INLINE double log1p(double x) { return OPTX_MATH(log1p)(x); }
-OPTX_INLINE Vector expm1(Vector x) { return EachLane(x, [](double e) { return expm1(e); }); }
-OPTX_INLINE Vector log1p(Vector x) { return EachLane(x, [](double e) { return log1p(e); }); }
+OPTX_INLINE double floor(double x) { return OPTX_MATH(floor)(x); }
+OPTX_INLINE double power(double x, double y) { return OPTX_MATH(pow)(x, y); }
+OPTX_INLINE Vector power(Vector x, Vector y) { return EachLane(x, y, [](double a, double b) { return power(a, b); }); }
+
+#define OPTX_FROM_LIBRARY(name)                                        \
+  OPTX_INLINE double name(double x) { return OPTX_MATH(name)(x); }     \
+  OPTX_INLINE Vector name(Vector x) { return EachLane(x, x, [](double e, double) { return name(e); }); }
+OPTX_FROM_LIBRARY(exp)
+OPTX_FROM_LIBRARY(expm1)
+OPTX_FROM_LIBRARY(log)
+OPTX_FROM_LIBRARY(log1p)
+OPTX_FROM_LIBRARY(tanh)
 
 template <class T> OPTX_INLINE T add(T a, T b) { return a + b; }
 template <class T> OPTX_INLINE T subtract(T a, T b) { return a - b; }

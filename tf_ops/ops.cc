@@ -64,7 +64,7 @@ REGISTER_OP("OptxPass")
     .Input("orders: order_count * int64")
     .Input("scalars: scalar_count * double")
     .Output("norms: double")
-    .Attr("T: {float, double} = DT_FLOAT")
+    .Attr("T: {float, double, half, bfloat16} = DT_FLOAT")
     .Attr("column_count: int >= 1")
     .Attr("gradient_count: int >= 0")
     .Attr("order_count: int >= 0")
@@ -96,6 +96,12 @@ class CheckedOp : public tensorflow::OpKernel {
  private:
   virtual absl::Status Run(OpKernelContext* context) = 0;
 };
+
+tensorflow::DataType DataTypeOf(Type type) {
+  constexpr tensorflow::DataType kTypes[] = {tensorflow::DT_FLOAT, tensorflow::DT_DOUBLE, tensorflow::DT_HALF,
+                                             tensorflow::DT_BFLOAT16};
+  return kTypes[static_cast<int>(type)];
+}
 
 // Whether `values` holds `count` rows of `table`.
 bool HoldsRows(const Tensor& values, int64_t count, const TensorShape& table) {
@@ -180,12 +186,12 @@ class PassOp : public CheckedOp {
       const std::string error = registry.Resolve(program_, 0);
       OPTX_REQUIRE(kernel_ = registry.Find(program_), error);
     }
-    dtype_ = kernel_->element_bytes == 4 ? tensorflow::DT_FLOAT : tensorflow::DT_DOUBLE;
     if (visit == "listed") visit_ = Visit::kListed;
     if (visit == "padded") visit_ = Visit::kPadded;
     if (visit == "marked") visit_ = Visit::kMarked;
     OPTX_REQUIRE(first_ >= 0, "`first` must not be negative.");
-    OPTX_REQUIRE(!sparse() || kernel_->reads_gradient, "A sparse visit needs a program that reads the gradient.");
+    OPTX_REQUIRE(!sparse() || (kernel_->reads_gradient && BytesOf(kernel_->gradient_type) == kernel_->element_bytes),
+                 "A sparse visit needs a program that reads the gradient, at full precision.");
     OPTX_REQUIRE(visit_ != Visit::kMarked || (mark_column_ >= 0 && mark_column_ < kernel_->column_count &&
                                               kernel_->per_row(mark_column_) && !kernel_->reads_gradient),
                  "A marked visit needs a per-row `mark_column`, and a program that reads no gradient.");
@@ -243,7 +249,7 @@ class PassOp : public CheckedOp {
     operand->width = operand->rows == 0 ? 0 : weight.NumElements() / operand->rows;
     for (int c = 0; c < kernel_->column_count; ++c) {
       const Tensor& column = in.columns[i * kernel_->column_count + c];
-      OPTX_REQUIRE(column.dtype() == dtype_, "Column ", c, " of variable ", i, " has type ",
+      OPTX_REQUIRE(column.dtype() == DataTypeOf(kernel_->column_types[c]), "Column ", c, " of variable ", i, " has type ",
                    tensorflow::DataTypeString(column.dtype()), ", which is not the program's.");
       OPTX_REQUIRE(kernel_->per_row(c) ? column.NumElements() == operand->rows : column.IsSameSize(weight),
                    "Column ", c, " of variable ", i, " has shape ", column.shape().DebugString(),
@@ -256,7 +262,7 @@ class PassOp : public CheckedOp {
     if (!kernel_->reads_gradient) return absl::OkStatus();
     const Tensor& weight = in.columns[i * kernel_->column_count];
     const Tensor& gradient = in.gradients[i];
-    OPTX_REQUIRE(gradient.dtype() == dtype_, "Gradient ", i, " has type ",
+    OPTX_REQUIRE(gradient.dtype() == DataTypeOf(kernel_->gradient_type), "Gradient ", i, " has type ",
                  tensorflow::DataTypeString(gradient.dtype()), ", which is not the program's.");
     if (sparse()) {
       const Tensor& order = in.orders[i];
@@ -274,7 +280,6 @@ class PassOp : public CheckedOp {
 
   std::string program_;
   const Kernel* kernel_ = nullptr;
-  tensorflow::DataType dtype_ = tensorflow::DT_FLOAT;
   Visit visit_ = Visit::kDense;
   int mark_column_ = 0;
   int first_ = 0;

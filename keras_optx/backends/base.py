@@ -15,6 +15,7 @@ Variable: TypeAlias = Any  # A `keras.Variable` or, on TensorFlow, a `tf.Variabl
 Function = TypeVar("Function", bound=Callable[..., Any])
 StepFunction: TypeAlias = Callable[[list[Any], list[Tensor]], Any]  # (gradients, scalars)
 
+BITWISE = ("bitwise_and", "bitwise_xor", "bitwise_right_shift")
 _CONDITIONS = ("less", "less_equal", "equal", "isfinite")
 
 
@@ -94,6 +95,12 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
 
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(dtype)
+
+    def arange(self, count: int) -> Tensor:
+        return keras.ops.arange(count, dtype="int32")
+
     @abc.abstractmethod
     def sum(self, x: Tensor, axis: int | tuple[int, ...] | None = None) -> Tensor: ...
 
@@ -139,6 +146,9 @@ class Backend(abc.ABC):
         """Each valid row once. Unused entries have the index `row_count`."""
         raise NotImplementedError
 
+    def dense(self, gradient: Rows, shape: Sequence[int]) -> Tensor:
+        raise NotImplementedError
+
     def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
         """`x` with some rows replaced, dropping indices past the end. May reuse the memory of `x`."""
         raise NotImplementedError
@@ -173,6 +183,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         """`given` as a tensor or as rows of type `dtype`. Shapes that are known now are left to the caller."""
+
+    def is_dense(self, given: Any, dtype: str) -> bool:
+        """Whether `given` is a dense tensor of that type."""
+        return keras.ops.is_tensor(given) and not hasattr(given, "dense_shape") and self.dtype_of(given) == dtype
 
     def shape_of(self, x: Tensor) -> tuple[int | None, ...]:
         return tuple(x.shape)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from keras_optx.backends.base import Backend, StepFunction, Tensor, Variable
+from keras_optx.backends.base import BITWISE, Backend, StepFunction, Tensor, Variable
 from keras_optx.program import OPERATIONS
 
-_SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "unstack")
+_SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "unstack", *BITWISE)
 
 
 class JaxBackend(Backend):

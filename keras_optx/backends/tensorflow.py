@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras_optx.backends import replicas, tf_internals
 from keras_optx.backends.base import Backend, Copies, Function, Remote, Rows, StepFunction, Tensor, Variable
 
-_DTYPES = {"float32": tf.float32, "float64": tf.float64}
+_DTYPES = {dtype.name: dtype for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16)}
 
 
 class TensorFlowBackend(Backend):
@@ -30,7 +30,15 @@ class TensorFlowBackend(Backend):
         "negative": tf.negative,
         "abs": tf.abs,
         "sqrt": tf.sqrt,
+        "exp": tf.exp,
         "expm1": tf.math.expm1,
+        "log": tf.math.log,
+        "tanh": tf.tanh,
+        "floor": tf.floor,
+        "power": tf.pow,
+        "bitwise_and": tf.bitwise.bitwise_and,
+        "bitwise_xor": tf.bitwise.bitwise_xor,
+        "bitwise_right_shift": tf.bitwise.right_shift,
         "log1p": tf.math.log1p,
         "minimum": tf.minimum,
         "maximum": tf.maximum,
@@ -59,6 +67,9 @@ class TensorFlowBackend(Backend):
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype is _DTYPES.get(dtype) else tf.cast(x, dtype)
 
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return tf.bitcast(x, dtype)
+
     def sum(self, x: Tensor, axis: int | tuple[int, ...] | None = None) -> Tensor:
         return tf.reduce_sum(x, axis)
 
@@ -86,6 +97,9 @@ class TensorFlowBackend(Backend):
         run = tf.cumsum(tf.cast(starts_run, tf.int32)) - 1
         unique = tf.minimum(tf.math.unsorted_segment_min(rows, run, count), row_count)
         return Rows(unique, tf.math.unsorted_segment_sum(tf.gather(gradient.values, order), run, count))
+
+    def dense(self, gradient: Rows, shape: Sequence[int]) -> Tensor:
+        return tf.scatter_nd(tf.cast(gradient.indices, tf.int64)[:, None], gradient.values, shape)
 
     def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
         # Only ever runs under XLA, which drops indices that are out of range, and works in place.

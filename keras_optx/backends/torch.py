@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from keras_optx import keras_internals
-from keras_optx.backends.base import Backend, Function, Rows, Tensor, Variable
+from keras_optx.backends.base import BITWISE, Backend, Function, Rows, Tensor, Variable
 from keras_optx.program import OPERATIONS
 
-_SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate")
+_SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", *BITWISE)
 
 
 class TorchBackend(Backend):
@@ -22,6 +22,7 @@ class TorchBackend(Backend):
     functions = {
         **{name: getattr(torch, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(torch, name)},
         "equal": torch.eq,
+        "power": torch.pow,
         "unstack": torch.unbind,
     }
 
@@ -33,6 +34,8 @@ class TorchBackend(Backend):
         return super().full(shape, value, dtype).contiguous()
 
     def constant(self, value: Any, dtype: str) -> Tensor:
+        if dtype == "bfloat16":  # PyTorch does not know NumPy's.
+            return self.cast(self.constant(value, "float32"), dtype)
         host = torch.from_numpy(np.array(value, dtype))
         device = keras_internals.default_device()
         if device == "cpu":
@@ -42,6 +45,12 @@ class TorchBackend(Backend):
 
     def dtype_of(self, x: Tensor) -> str:
         return str(x.dtype).removeprefix("torch.")
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(torch, dtype))
+
+    def is_dense(self, given: Any, dtype: str) -> bool:
+        return super().is_dense(given, dtype) and given.layout is torch.strided
 
     def sum(self, x: Tensor, axis: int | tuple[int, ...] | None = None) -> Tensor:
         return x if axis == () else torch.sum(x, axis)
@@ -60,6 +69,9 @@ class TorchBackend(Backend):
         rows, run = torch.unique(gradient.indices[valid], return_inverse=True)
         sums = gradient.values.new_zeros((len(rows), *gradient.values.shape[1:]))
         return Rows(rows, sums.index_put_((run,), gradient.values[valid], accumulate=True))
+
+    def dense(self, gradient: Rows, shape: Sequence[int]) -> Tensor:
+        return gradient.values.new_zeros(shape).index_add_(0, *gradient)
 
     def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
         return x.index_copy(0, indices, rows)

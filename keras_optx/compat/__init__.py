@@ -3,6 +3,6 @@
 Further keywords (`groups`, `guards`, `use_ema`, ...) go on to the keras-optx optimizer that it returns.
 """
 
-from keras_optx.compat import chainer, ding, hetu, mxnet, torch
+from keras_optx.compat import chainer, ding, hetu, mxnet, tfa, torch
 
-__all__ = ["chainer", "ding", "hetu", "mxnet", "torch"]
+__all__ = ["chainer", "ding", "hetu", "mxnet", "tfa", "torch"]

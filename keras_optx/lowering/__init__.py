@@ -1,9 +1,10 @@
 """Runs a program over many tensors, natively or portably, and picks between the two."""
 
+import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from keras_optx.backends import Remote, Variable, backend
@@ -44,6 +45,16 @@ def set_lowering(mode: str | None) -> None:
     if mode is not None and mode not in MODES:
         raise ValueError(f"Argument `mode` must be one of {MODES}, or None. Received: mode={mode!r}")
     _chosen_mode = mode
+
+
+@contextlib.contextmanager
+def using(mode: str) -> Iterator[None]:
+    before = _chosen_mode
+    set_lowering(mode)
+    try:
+        yield
+    finally:
+        set_lowering(before)
 
 
 def current_mode() -> str:

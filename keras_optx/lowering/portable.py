@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Rows, Tensor, Variable, backend
 from keras_optx.backends.base import StepFunction
-from keras_optx.lowering import norms
+from keras_optx.lowering import norms, rounding
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 from keras_optx.program import Level, Program
 
@@ -33,7 +33,7 @@ class PortableLowering(Lowering):
 
 
 class PortableJobs(Lowering):
-    """Compiles each job apart, for a step that spans devices, as no XLA program can."""
+    """Compiles each job apart: for a step that spans devices, as no XLA program can, or is otherwise native."""
 
     name = backend.portable_name
 
@@ -46,7 +46,8 @@ class PortableJobs(Lowering):
                 return _run(job, checked, scalars)
 
         compiled = whole.compile(run, [column for columns in job.columns for column in columns])
-        return lambda gradients, scalars: compiled(list(gradients), list(scalars)) or []
+        takes = job.program.reads_gradient
+        return lambda gradients, scalars: compiled(list(gradients) if takes else [], list(scalars)) or []
 
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
         return contextlib.nullcontext(list(gradients))
@@ -152,47 +153,55 @@ class _Visitor:
 
     def _visit_all(self, gradient: Tensor, marks: Tensor = None) -> list[Tensor]:
         read = functools.cache(lambda column: backend.read(self._columns[column]))
-        written, measured = self._evaluate(gradient, read, marks)
+        written, measured = self._evaluate(gradient, read, marks, None)
         for column, new in written.items():
             backend.write(self._columns[column], new)
         return measured if marks is None else [self._where_rows(marks, x, self._zero()) for x in measured]
 
     def _visit_listed(self, gradient: Rows) -> list[Tensor]:
         gather = functools.cache(lambda column: backend.gather(backend.read(self._columns[column]), gradient.indices))
-        written, measured = self._evaluate(gradient.values, gather, None)
+        written, measured = self._evaluate(gradient.values, gather, None, gradient.indices)
         for column, new in written.items():
             backend.write_rows(self._columns[column], gradient.indices, new)
         is_valid = backend.cast(gradient.indices < self._shape[0], self._program.dtype)
         return [self._where_rows(is_valid, x, self._zero()) for x in measured]
 
     def _evaluate(
-        self, gradient: Tensor, read: Callable[[int], Tensor], marks: Tensor
+        self, gradient: Tensor, read: Callable[[int], Tensor], marks: Tensor, rows: Tensor
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The new content of each written column, in the marked rows, and the tensors to be measured."""
         program, values, written = self._program, dict(self._uniforms), {}
         for index, (op, _, _) in enumerate(program.nodes):
             if program.levels[index] > Level.UNIFORM:
-                values[index] = self._value_of(index, values, gradient, read)
+                values[index] = self._value_of(index, values, gradient, read, rows)
             if op == "column" and index in program.results and program.writes:
                 values[index] = values[index] * 1  # On PyTorch it is the variable's own memory, about to change.
             for column in (column for column, node in program.writes if node == index):
                 new = values[index]
                 new = backend.reshape(new, (-1,)) if program.per_row[column] and len(new.shape) > 1 else new
-                new = backend.broadcast_like(new, read(column))
+                new = backend.cast(backend.broadcast_like(new, read(column)), program.storage[column])
                 written[column] = new if marks is None else self._where_rows(marks, new, read(column))
-                if program.levels[index] == Level.ELEMENT:
+                if program.levels[index] == Level.ELEMENT and program.storage[column] == program.dtype:
                     # What follows reads the stored value, so that XLA need not keep the old one beside it.
                     values[index] = written[column]
         return written, [backend.broadcast_like(values[measure.node], read(0)) for measure in self._measures]
 
     def _value_of(
-        self, index: int, values: Mapping[int, Tensor], gradient: Tensor, read: Callable[[int], Tensor]
+        self, index: int, values: Mapping[int, Tensor], gradient: Tensor, read: Callable[[int], Tensor], rows: Tensor
     ) -> Tensor:
-        op, inputs, argument = self._program.nodes[index]
+        (op, inputs, argument), dtype = self._program.nodes[index], self._program.dtype
         if op == "gradient":
-            return gradient
+            return backend.cast(gradient, dtype)
         if op == "column":
-            return self._along_rows(read(argument)) if self._program.per_row[argument] else read(argument)
+            held = backend.cast(read(argument), dtype)
+            return self._along_rows(held) if self._program.per_row[argument] else held
+        if op == "function":
+            return backend.cast(self._program.functions[argument](*(values[i] for i in inputs)), dtype)
+        if op == "round":
+            return rounding.nearest(values[inputs[0]], argument)
+        if op == "dither":
+            x, seed, step, variable = (values[i] for i in inputs)
+            return rounding.dithered(x, seed, step, variable, argument, rounding.positions_in(self._shape, rows))
         if op == "row_mean":
             total = backend.sum(backend.broadcast_like(values[inputs[0]], read(0)), tuple(range(1, len(self._shape))))
             return self._along_rows(total / math.prod(self._shape[1:]))

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_optx.backends import Rows, Tensor, Variable, replicas
 from keras_optx.backends.tensorflow import TensorFlowBackend
 from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
+from keras_optx.lowering.portable import PortableJobs
 from keras_optx.native import gpu_verdict, tf_cluster, tf_library
 
 _backend = TensorFlowBackend()
@@ -48,6 +49,8 @@ class TensorFlowLowering(Lowering):
 
     def lower(self, job: Job) -> Runner:
         program = job.program
+        if program.functions:
+            return PortableJobs().lower(job)
         self._library.add_kernel(program, self._architectures)
         handles = [_backend.resource(column).handle for columns in job.columns for column in columns]
         is_sparse = job.visit in (Visit.LISTED, Visit.PADDED)

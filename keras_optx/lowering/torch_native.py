@@ -16,6 +16,7 @@ import torch
 from keras_optx import keras_internals
 from keras_optx.backends import Rows, Tensor, Variable
 from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
+from keras_optx.lowering.portable import PortableJobs
 from keras_optx.native import gpu_verdict, host_library, kernels
 from keras_optx.program import Program
 
@@ -48,6 +49,8 @@ class TorchLowering(Lowering):
         return CpuLowering(device) if device.type == "cpu" else CudaLowering(device)
 
     def lower(self, job: Job) -> Runner:
+        if job.program.functions:
+            return PortableJobs().lower(job)
         self.prepare(job.program)
         return _Runner(job, self)
 
@@ -135,7 +138,7 @@ class _Runner:
         program = job.program
         self._job = job
         self._lowering = lowering
-        self._dtype = getattr(torch, program.dtype)
+        self._dtypes = [getattr(torch, dtype) for dtype in program.storage] * len(job.columns)
         self._variables = [column for columns in job.columns for column in columns]
         self._counts = [math.prod(variable.shape) for variable in self._variables]
         written = {column for column, _ in program.writes}
@@ -170,11 +173,11 @@ class _Runner:
 
     def _contiguous(self, tensors: list[Tensor]) -> list[Tensor]:
         """Anyone can replace a parameter's data, so what the kernel relies on is checked on every step."""
-        dtype, device = self._dtype, self._lowering.device
-        is_as_built = list(map(torch.Tensor.numel, tensors)) == self._counts and set(map(_DTYPE, tensors)) == {dtype}
+        dtypes, device = self._dtypes, self._lowering.device
+        is_as_built = list(map(torch.Tensor.numel, tensors)) == self._counts and list(map(_DTYPE, tensors)) == dtypes
         if is_as_built and _lie_flat_on(device, tensors):
             return tensors
-        for tensor, count, variable in zip(tensors, self._counts, self._variables, strict=True):
+        for tensor, count, dtype, variable in zip(tensors, self._counts, dtypes, self._variables, strict=True):
             if tensor.numel() != count or tensor.dtype is not dtype or tensor.device != device:
                 raise ValueError(
                     f"Variable '{variable.path}' now holds {tensor.dtype} of shape {tuple(tensor.shape)} on "

@@ -6,16 +6,20 @@
 import sys
 from collections.abc import Iterable
 
-from keras_optx.program import Level, Program
+from keras_optx.program import ROUNDINGS, Level, Program
+
+_CPP_TYPES = {"float32": "float", "float64": "double", "float16": "Float16", "bfloat16": "Bfloat16"}
 
 _TEMPLATE = """\
 using Element = {element};
 #include "{target}_prelude.h"
-
+{includes}
 namespace optx {{
 
 struct Program {{
 static constexpr Signature kSignature = {{sizeof(Element), {signature}}};
+static constexpr uint64_t kNarrowColumns = {narrow_columns};
+using Gradient = {gradient};
 
 static constexpr double Order(int norm) {{
 constexpr double kOrders[] = {{{orders}}};
@@ -27,8 +31,9 @@ static OPTX_INLINE void Prepare([[maybe_unused]] const double* scalars, [[maybe_
 }}
 
 template <class Threads>
-static OPTX_INLINE void Run(Threads team, [[maybe_unused]] const Element* g, void* const* columns,
-    [[maybe_unused]] const Element* uniforms, int64_t rows, int64_t width, [[maybe_unused]] double* norms) {{
+static OPTX_INLINE void Run(Threads team, [[maybe_unused]] const Gradient* g, void* const* columns,
+    [[maybe_unused]] const Element* uniforms, [[maybe_unused]] int64_t position, int64_t rows, int64_t width,
+    [[maybe_unused]] double* norms) {{
 {run}
 }}
 }};
@@ -50,15 +55,26 @@ def kernel_source(program: Program, target: str) -> str:
         program.scalar_count,
         len(program.hoisted),
         len(program.norms),
+        _type_name(program.gradient_dtype),
+        f"{{{', '.join(map(_type_name, program.storage))}}}",
     )
+    narrow = [column for column, dtype in enumerate(program.storage) if dtype != program.dtype]
+    rounds = narrow or program.gradient_dtype != program.dtype or any(node.op in ROUNDINGS for node in program.nodes)
     return _TEMPLATE.format(
         target=target,
-        element={"float32": "float", "float64": "double"}[program.dtype],
+        includes=f'#include "{target}_narrow.h"\n' if rounds else "",
+        element=_CPP_TYPES[program.dtype],
+        gradient=_CPP_TYPES[program.gradient_dtype],
+        narrow_columns=_bits(narrow),
         signature=", ".join(map(str, signature)),
         orders=", ".join([min(order, sys.float_info.max).hex() for _, order in program.norms] or ["0"]),
         prepare="\n".join(_prepare(program)),
         run="\n".join(_run(program)),
     )
+
+
+def _type_name(dtype: str) -> str:
+    return f"Type::k{dtype.capitalize()}"
 
 
 def _bits(columns: Iterable[int]) -> str:
@@ -80,7 +96,8 @@ def _define(program: Program, index: int) -> str:
     elif op == "row_mean":
         value = f"Broadcast(team.Total(sum{index}) / width)"
     else:
-        value = f"op::{op}({', '.join(f'v{i}' for i in inputs)})"
+        operands = [*(f"v{i}" for i in inputs), *(["position + start + i"] if op == "dither" else [])]
+        value = f"op::{op}{f'<{argument}>' if op in ROUNDINGS else ''}({', '.join(operands)})"
     return f"const auto v{index} = {value};"
 
 
@@ -120,9 +137,9 @@ def _row(program: Program) -> list[str]:
 
 
 def _run(program: Program) -> list[str]:
-    columns, norms = range(len(program.per_row)), range(len(program.norms))
+    columns, norms = enumerate(_CPP_TYPES[dtype] for dtype in program.storage), range(len(program.norms))
     return [
-        *(f"[[maybe_unused]] Element* const c{c} = static_cast<Element*>(columns[{c}]);" for c in columns),
+        *(f"[[maybe_unused]] auto* const c{c} = static_cast<{kind}*>(columns[{c}]);" for c, kind in columns),
         *(f"const Vector v{index} = Broadcast(uniforms[{i}]);" for i, index in enumerate(program.hoisted)),
         *(f"Norm<Program, {k}> norm{k};" for k in norms),
         *([] if program.works_by_rows else ["width *= rows;", "rows = 1;"]),

@@ -4,11 +4,8 @@ from typing import Any, cast
 
 import keras
 
-from keras_optx.expression import Value, maximum, minimum
-from keras_optx.hyperparameters import Number, Schedule, evaluate, is_dynamic
 from keras_optx.optimizers.adam import Adam, adaptive_rate
-from keras_optx.reports import last_update
-from keras_optx.step.formulas import Hyperparameters, Slots
+from keras_optx.rules import Hyperparameters, Number, Slots, Value, maximum, minimum, value_at
 
 _PROBED_STEPS = (1, 10, 100, 1_000, 10_000, 100_000, 1_000_000)
 
@@ -62,7 +59,7 @@ class AdaBound(Adam):
     @property
     def bounds(self) -> tuple[float, float]:
         """The interval of the last update."""
-        return cast(tuple[float, float], _bounds(last_update(self._engine, "bounds")))
+        return cast(tuple[float, float], _bounds(self.last_hyperparameters("bounds")))
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -74,8 +71,8 @@ class AMSBound(AdaBound):
 
 def _first_rate(learning_rate: Any) -> float:
     rate = Number().check(learning_rate, "learning_rate")
-    first = float(evaluate(rate, 0)) if is_dynamic(rate) else rate
-    later = [float(evaluate(rate, step)) for step in _PROBED_STEPS] if isinstance(rate, Schedule) else []
+    first, is_schedule = value_at(rate, 0), isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
+    later = [value_at(rate, step) for step in _PROBED_STEPS] if is_schedule else []
     if first <= 0 or any(value > first * (1 + 1e-6) for value in later):
         raise ValueError(
             "Argument `base_learning_rate` is needed when the learning rate starts at 0 or rises, because the "

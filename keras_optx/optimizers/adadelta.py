@@ -1,14 +1,9 @@
 """Adadelta."""
 
-from typing import Any
-
 import keras
 
-from keras_optx.expression import Column, Value, sqrt
-from keras_optx.hyperparameters import Epsilon, Number
 from keras_optx.optimizer import Optimizer
-from keras_optx.optimizers.terms import moving_average
-from keras_optx.step.formulas import Hyperparameters, Slots
+from keras_optx.rules import Epsilon, Hyperparameters, Number, Slot, Slots, Value, moving_average, sqrt
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -25,14 +20,10 @@ class Adadelta(Optimizer):
     Reference: Zeiler, 2012, "ADADELTA: an adaptive learning rate method".
     """
 
-    slots = (Column("accumulated_grad"), Column("accumulated_delta_var"))
-    rho = Number("[0, 1]")
-    epsilon = Epsilon()
-
-    def __init__(
-        self, learning_rate: Any = 0.001, rho: Any = 0.95, epsilon: Any = 1e-7, *args: Any, **kwargs: Any
-    ) -> None:
-        super().__init__(learning_rate, *args, rho=rho, epsilon=epsilon, **kwargs)
+    slots = (Slot("accumulated_grad"), Slot("accumulated_delta_var"))
+    positional = ("rho", "epsilon")
+    rho = Number("[0, 1]", default=0.95)
+    epsilon = Epsilon(default=1e-7)
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:

@@ -1,14 +1,10 @@
 """Adagrad."""
 
-from typing import Any
-
 import keras
 
-from keras_optx.expression import Column, Value, row_mean
-from keras_optx.hyperparameters import Choice, Epsilon, Flag, Number
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers.terms import EPSILON_MODES, root
-from keras_optx.step.formulas import Hyperparameters, Slots
+from keras_optx.rules import Choice, Epsilon, Flag, Hyperparameters, Number, Slot, Slots, Value, row_mean
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -29,26 +25,14 @@ class Adagrad(Optimizer):
     """
 
     slots = (
-        Column("accumulator", initial="initial_accumulator_value"),
-        Column("row_accumulator", per_row=True, initial="initial_accumulator_value"),
+        Slot("accumulator", initial="initial_accumulator_value"),
+        Slot("row_accumulator", per="row", initial="initial_accumulator_value"),
     )
-    initial_accumulator_value = Number(fixed=True)
-    epsilon = Epsilon()
-    epsilon_mode = Choice(*EPSILON_MODES)
-    rowwise = Flag()
-
-    def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        initial_accumulator_value: float = 0.1,
-        epsilon: Any = 1e-7,
-        *args: Any,
-        epsilon_mode: str = "inside",
-        rowwise: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        kwargs.update(initial_accumulator_value=initial_accumulator_value, epsilon=epsilon)
-        super().__init__(learning_rate, *args, epsilon_mode=epsilon_mode, rowwise=rowwise, **kwargs)
+    positional = ("initial_accumulator_value", "epsilon")
+    initial_accumulator_value = Number(fixed=True, default=0.1)
+    epsilon = Epsilon(default=1e-7)
+    epsilon_mode = Choice(*EPSILON_MODES, default="inside")
+    rowwise = Flag(default=False)
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:

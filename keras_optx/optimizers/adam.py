@@ -4,35 +4,33 @@ from typing import Any, cast
 
 import keras
 
-from keras_optx.expression import Column, Value, maximum, one_minus_power, sqrt
-from keras_optx.hyperparameters import Choice, Epsilon, Flag, Number
 from keras_optx.optimizer import Optimizer
-from keras_optx.optimizers.terms import EPSILON_MODES, root
-from keras_optx.reports import last_update
-from keras_optx.step.formulas import Hyperparameters, Slots
+from keras_optx.optimizers.terms import (
+    EPSILON_MODES,
+    corrected_root,
+    corrections,
+    debiased,
+    largest_velocity,
+    root,
+    update_moments,
+)
+from keras_optx.rules import Choice, Epsilon, Flag, Hyperparameters, Number, Slot, Slots, Value
 
 
-def corrections(h: Hyperparameters) -> tuple[Value | float, Value | float]:
-    if not h.bias_correction:
-        return 1.0, 1.0
-    return one_minus_power(h.beta_1, h.t), one_minus_power(h.beta_2, h.t)
+def _corrections(h: Hyperparameters) -> tuple[Value | float, Value | float]:
+    return corrections(h.beta_1, h.beta_2, h.t) if h.bias_correction else (1.0, 1.0)
 
 
 def corrected_rate(h: Hyperparameters) -> Value:
-    first, second = corrections(h)
-    return h.learning_rate * sqrt(second) / first
+    return debiased(h.learning_rate, *_corrections(h))
 
 
 def adaptive_rate(g: Value, state: Slots, h: Hyperparameters) -> Value:
     """Updates both moments, and returns each element's rate."""
-    state.momentum += (g - state.momentum) * (1 - h.beta_1)
-    state.velocity += (g * g - state.velocity) * (1 - h.beta_2)
-    velocity = state.velocity
-    if h.amsgrad:
-        velocity = state.velocity_hat = maximum(state.velocity_hat, velocity)
+    update_moments(g, state, h.beta_1, h.beta_2)
+    velocity = largest_velocity(state, h)
     if h.epsilon_mode == "corrected":
-        # The paper's `lr / c1 / (sqrt(v / c2) + eps)`, rearranged so that only scalars are corrected.
-        return corrected_rate(h) / (sqrt(velocity) + h.epsilon * sqrt(corrections(h)[1]))
+        return corrected_rate(h) / corrected_root(velocity, _corrections(h)[1], h)
     return corrected_rate(h) / root(velocity, h)
 
 
@@ -57,28 +55,14 @@ class Adam(Optimizer):
     Reference: Kingma and Ba, 2015, "Adam: a method for stochastic optimization".
     """
 
-    slots = (Column("momentum"), Column("velocity"), Column("velocity_hat"))
-    beta_1 = Number("[0, 1)")
-    beta_2 = Number("[0, 1)")
-    epsilon = Epsilon()
-    amsgrad = Flag()
-    epsilon_mode = Choice(*EPSILON_MODES, "corrected")
-    bias_correction = Flag()
-
-    def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        beta_1: Any = 0.9,
-        beta_2: Any = 0.999,
-        epsilon: Any = 1e-7,
-        amsgrad: bool = False,
-        *args: Any,
-        epsilon_mode: str = "outside",
-        bias_correction: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        kwargs.update(beta_1=beta_1, beta_2=beta_2, epsilon=epsilon, amsgrad=amsgrad)
-        super().__init__(learning_rate, *args, epsilon_mode=epsilon_mode, bias_correction=bias_correction, **kwargs)
+    slots = (Slot("momentum"), Slot("velocity"), Slot("velocity_hat"))
+    positional = ("beta_1", "beta_2", "epsilon", "amsgrad")
+    beta_1 = Number("[0, 1)", default=0.9)
+    beta_2 = Number("[0, 1)", default=0.999)
+    epsilon = Epsilon(default=1e-7)
+    amsgrad = Flag(default=False)
+    epsilon_mode = Choice(*EPSILON_MODES, "corrected", default="outside")
+    bias_correction = Flag(default=True)
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -87,7 +71,7 @@ class Adam(Optimizer):
     @property
     def alpha_t(self) -> float:
         """The bias-corrected learning rate of the last update."""
-        return cast(float, corrected_rate(last_update(self._engine, "alpha_t")))
+        return cast(float, corrected_rate(self.last_hyperparameters("alpha_t")))
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -110,7 +94,8 @@ class AdamW(Adam):
     ) -> None:
         if weight_decay is None:
             raise ValueError("Argument `weight_decay` must be a number. Received: weight_decay=None")
-        super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay, *args, **kwargs)
+        leading = learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay
+        super().__init__(*leading, *args, **kwargs)
 
 
 @keras.saving.register_keras_serializable("keras_optx")

@@ -1,14 +1,10 @@
 """RMSprop."""
 
-from typing import Any
-
 import keras
 
-from keras_optx.expression import Column, Value, maximum
-from keras_optx.hyperparameters import Choice, Epsilon, Flag, Number
 from keras_optx.optimizer import Optimizer
-from keras_optx.optimizers.terms import EPSILON_MODES, MOMENTUM_MODES, moving_average, root, with_momentum
-from keras_optx.step.formulas import Hyperparameters, Slots
+from keras_optx.optimizers.terms import EPSILON_MODES, MOMENTUM_MODES, root, with_momentum
+from keras_optx.rules import Choice, Epsilon, Flag, Hyperparameters, Number, Slot, Slots, Value, maximum, moving_average
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -29,28 +25,14 @@ class RMSprop(Optimizer):
     Reference: Tieleman and Hinton, 2012, lecture 6.5 of "Neural networks for machine learning".
     """
 
-    slots = (Column("velocity"), Column("momentum"), Column("average_gradient"))
-    rho = Number("[0, 1]")
-    momentum = Number("[0, 1]", off=0.0)
-    epsilon = Epsilon()
-    centered = Flag()
-    epsilon_mode = Choice(*EPSILON_MODES)
-    momentum_mode = Choice(*MOMENTUM_MODES)
-
-    def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        rho: Any = 0.9,
-        momentum: Any = 0.0,
-        epsilon: Any = 1e-7,
-        centered: bool = False,
-        *args: Any,
-        epsilon_mode: str = "inside",
-        momentum_mode: str = "step",
-        **kwargs: Any,
-    ) -> None:
-        kwargs.update(rho=rho, momentum=momentum, epsilon=epsilon, centered=centered)
-        super().__init__(learning_rate, *args, epsilon_mode=epsilon_mode, momentum_mode=momentum_mode, **kwargs)
+    slots = (Slot("velocity"), Slot("momentum"), Slot("average_gradient"))
+    positional = ("rho", "momentum", "epsilon", "centered")
+    rho = Number("[0, 1]", default=0.9)
+    momentum = Number("[0, 1]", off=0.0, default=0.0)
+    epsilon = Epsilon(default=1e-7)
+    centered = Flag(default=False)
+    epsilon_mode = Choice(*EPSILON_MODES, default="inside")
+    momentum_mode = Choice(*MOMENTUM_MODES, default="step")
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -58,4 +40,4 @@ class RMSprop(Optimizer):
         if h.centered:
             mean = state.average_gradient = moving_average(state.average_gradient, g, h.rho)
             variance = maximum(variance - mean * mean, 0.0)  # Rounding can take it below zero.
-        return with_momentum(g / root(variance, h), state, h)
+        return with_momentum(g / root(variance, h), h.momentum, state, h)

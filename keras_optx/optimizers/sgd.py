@@ -1,14 +1,10 @@
 """Gradient descent, with or without momentum."""
 
-from typing import Any
-
 import keras
 
-from keras_optx.expression import Column, Value
-from keras_optx.hyperparameters import Choice, Flag, Number
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers.terms import MOMENTUM_MODES, with_momentum
-from keras_optx.step.formulas import Hyperparameters, Slots
+from keras_optx.rules import Choice, Flag, Hyperparameters, Number, Slot, Slots, Value
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -27,24 +23,13 @@ class SGD(Optimizer):
     Reference: Sutskever et al., 2013, "On the importance of initialization and momentum in deep learning".
     """
 
-    slots = (Column("momentum"),)
-    momentum = Number("[0, 1]", off=0.0)
-    nesterov = Flag()
-    momentum_mode = Choice(*MOMENTUM_MODES)
-
-    def __init__(
-        self,
-        learning_rate: Any = 0.01,
-        momentum: Any = 0.0,
-        nesterov: bool = False,
-        *args: Any,
-        momentum_mode: str = "step",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(
-            learning_rate, *args, momentum=momentum, nesterov=nesterov, momentum_mode=momentum_mode, **kwargs
-        )
+    slots = (Slot("momentum"),)
+    defaults = {"learning_rate": 0.01}
+    positional = ("momentum", "nesterov")
+    momentum = Number("[0, 1]", off=0.0, default=0.0)
+    nesterov = Flag(default=False)
+    momentum_mode = Choice(*MOMENTUM_MODES, default="step")
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
-        return with_momentum(g, state, h, h.nesterov)
+        return with_momentum(g, h.momentum, state, h, h.nesterov)

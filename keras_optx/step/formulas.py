@@ -2,126 +2,45 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from keras_optx import expression as e
 from keras_optx import tracer
 from keras_optx.expression import WEIGHT, Column, Hyperparameter, Norm, Operand, Value, either, where
 from keras_optx.guards import Guard
-from keras_optx.settings import FOLLOWS_RATE_VARIABLE, ROUNDED_RATE, Structure
+from keras_optx.step import names, precision
+from keras_optx.step.names import ACCUMULATOR, AVERAGE, PENDING, TOUCHED, UPDATES, count
+from keras_optx.step.recipe import Formula, Recipe
+from keras_optx.step.rule import Hyperparameters, Rule, Slots, unless
 
-AVERAGE = Column("average")
-ACCUMULATOR = Column("gradient_accumulator", per_replica=True)
-TOUCHED = Column("touched_rows", per_row=True, per_replica=True)
-
-# Counters, which hold one integer for each variable.
-UPDATES = "updates"
-PENDING = "pending"  # Gradients given to `accumulate` since the last `step`.
-
-# Scalars that are not in the table of hyperparameters.
-COUNT_PREFIX = "count:"
-PERIOD_PREFIX = "every:"  # 1 on every n-th update.
-RATE_VARIABLE = "learning_rate.variable"
-UNSCALE = "unscale"
-MICRO_BATCHES = "micro_batches"
-
-CLIPS = frozenset({"clipnorm", "global_clipnorm", "clipvalue"})
+_LATER_STREAMS = 128  # For the random bits of a second pass, which must not repeat those of the first.
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """All that decides a variable's formulas. Variables with equal recipes run in one call."""
+class Needs(NamedTuple):
+    """What a variable's steps use."""
 
-    structure: Structure
-    dtype: str
-    sparse: bool
-    overwritten: bool  # Keras's `overwrite_with_gradient`.
-
-    def option(self, name: str) -> Any:
-        return dict(self.structure.options)[name]
-
-
-@dataclasses.dataclass
-class Formula:
-    """What one phase of a step does to a variable."""
-
-    writes: dict[Column, Operand] = dataclasses.field(default_factory=dict)
-    increments: dict[str, Operand] = dataclasses.field(default_factory=dict)  # By counter.
-    reports: dict[str, Operand] = dataclasses.field(default_factory=dict)
-    touched_rows_only: bool = False
-    then_on_all_rows: dict[Column, Operand] = dataclasses.field(default_factory=dict)
-    is_measured: bool = True  # Whether the variable counts towards norms.
-
-
-class Hyperparameters:
-    """What a rule sees as `h`: numbers as traced values, options as themselves, and unused terms as `None`.
-
-    `h.learning_rate` is the effective rate, and `h.t` counts the variable's updates, this one included.
-    """
-
-    def __init__(self, structure: Structure, numbers: Sequence[str]) -> None:
-        vars(self).update({name: None if name in structure.off else Hyperparameter(name) for name in numbers})
-        vars(self).update(structure.options)
-        variable, given = e.scalar(RATE_VARIABLE), e.scalar("learning_rate")
-        assigned = e.scalar(FOLLOWS_RATE_VARIABLE) * (1 - (variable == e.scalar(ROUNDED_RATE)))
-        self.learning_rate = where(assigned, variable, given) * e.scalar("lr_multiplier")
-        self.t = count(UPDATES) + 1
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"The optimizer declares no hyperparameter `{name}`.")
-
-
-class Slots:
-    """What a rule sees as `state`: its slots as attributes. Only those that it uses are allocated."""
-
-    _declared: dict[str, Column]
-    _writes: dict[Column, Operand]
-    _held: Operand
-
-    def __init__(self, declared: Sequence[Column], held: Operand) -> None:
-        vars(self).update(_declared={slot.name: slot for slot in declared}, _writes={}, _held=held)
-
-    def _column(self, name: str) -> Column:
-        if name not in self._declared:
-            raise AttributeError(f"The optimizer declares no slot `{name}`. It has: {list(self._declared)}")
-        return self._declared[name]
-
-    def __getattr__(self, name: str) -> Value:
-        column = self._column(name)
-        return e.as_value(self._writes.get(column, e.column(column)))
-
-    def __setattr__(self, name: str, value: Operand) -> None:
-        # Held back here and not at the end: the rule then reads what is stored, and XLA updates in place.
-        self._writes.update(_unless(self._held, {self._column(name): value}))
-
-
-Rule = Callable[[Value, Value, Slots, Hyperparameters], Value]
-
-
-def count(counter: str) -> Value:
-    return e.scalar(COUNT_PREFIX + counter)
-
-
-def guard_name(index: int) -> str:
-    return f"guard_{index}"
+    slots: list[Column]  # In the order in which they are listed.
+    counters: set[str]
+    is_elementwise: bool
 
 
 class _Inspection:
     """The state of the clips and guards while they are traced. Implements `guards.Watch`."""
 
-    def __init__(self, raw_gradient: Value, idle: Operand) -> None:
+    def __init__(self, raw_gradient: Value, idle: Operand, recipe: Recipe) -> None:
         self.raw_gradient = raw_gradient
         self.formula = Formula()
         self.clipped: Operand = 0.0
         self.fired: Operand = 0.0
         self.skipped: Operand = 0.0
         self._idle = idle
+        self._recipe = recipe
         self.begin("clip")
 
     def begin(self, name: str) -> None:
         self._name, self._norm_count = name, 0
-        self._slot = Column(f"{name}_average")
+        self._slot = precision.as_held(Column(f"{name}_average"), self._recipe)
         self.average, self.count = e.column(self._slot), count(name)
 
     def number(self, name: str) -> Value:
@@ -137,9 +56,9 @@ class _Inspection:
         return 1 - e.isfinite(e.norm(x - x, Norm(f"{stage}.non_finite.{scope}", math.inf, scope)))
 
     def keep(self, average: Value, unless: Value) -> None:
-        unless = either(self._idle, unless)
-        self.formula.writes[self._slot] = where(unless, self.average, average)
-        self.formula.increments[self._name] = 1 - unless
+        held = either(self._idle, unless)
+        self.formula.writes[self._slot] = where(held, self.average, average)
+        self.formula.increments[self._name] = 1 - held
 
     def note_clip(self, condition: Value) -> None:
         self.clipped = either(self.clipped, condition)
@@ -155,23 +74,26 @@ class _Inspection:
 class Formulas:
     """Writes the phases of a step for one optimizer."""
 
-    def __init__(self, rule: Rule, slots: Sequence[Column], numbers: Sequence[str], guards: Sequence[Guard]) -> None:
+    def __init__(self, rule: Rule, numbers: Sequence[str], guards: Sequence[Guard]) -> None:
         self._rule = rule
-        self._slots = slots
         self._numbers = numbers
         self._guards = guards
+        self._labels: dict[Recipe, str] = {}
 
-    def state_of(self, recipe: Recipe) -> tuple[list[Column], set[str]]:
-        """The slots, in the order in which they are listed, and the counters that a variable's steps use."""
+    def needs(self, recipe: Recipe) -> Needs:
         manual = recipe.option("manual_accumulation")
         formulas = [self.update(recipe, "given")]
         if manual or recipe.option("gradient_accumulation_steps"):
             formulas.append(self.clear(recipe, manual))
-        writes = {k: v for formula in formulas for k, v in (formula.writes | formula.then_on_all_rows).items()}
-        read = {value.argument for value in tracer.walk(writes.values()) if value.op == "column"}
-        order = [*self._slots, AVERAGE, ACCUMULATOR, TOUCHED]
-        slots = sorted((writes.keys() | read) - {WEIGHT}, key=lambda c: ((*order, c).index(c), c.name))
-        return slots, {counter for formula in formulas for counter in formula.increments}
+        values = list(tracer.walk(value for formula in formulas for value in formula.results()))
+        columns = {value.argument for value in values if value.op == "column"}
+        columns.update(*(formula.writes | formula.then_on_all_rows for formula in formulas))
+        scalars = [value.argument for value in values if value.op == "scalar"]
+        counters = {name.removeprefix(names.COUNT_PREFIX) for name in scalars if name.startswith(names.COUNT_PREFIX)}
+        counters.update(*(formula.increments | formula.assignments for formula in formulas))
+        order = [column.name for column in (*self._rule.slots, AVERAGE, ACCUMULATOR, TOUCHED)]
+        slots = sorted(columns - {WEIGHT}, key=lambda column: ((*order, column.name).index(column.name), column.name))
+        return Needs(slots, counters, all(value.op != "function" for value in values))
 
     def accumulate(self, recipe: Recipe, manual: bool) -> Formula:
         total = e.column(ACCUMULATOR)
@@ -202,25 +124,35 @@ class Formulas:
 
     def update(self, recipe: Recipe, source: str) -> Formula:
         """`source` is where the gradient is: `"given"`, `"averaged"` over micro-batches, or `"summed"` by hand."""
-        h = Hyperparameters(recipe.structure, self._numbers)
+        h = Hyperparameters(recipe, self._numbers)
         idle = count(PENDING) == 0 if source == "summed" else 0.0
         if source == "given":
             raw = e.gradient() if recipe.overwritten else _scaled_gradient()
         else:
             is_mean = source == "averaged" and not recipe.overwritten
-            raw = e.column(ACCUMULATOR) / e.scalar(MICRO_BATCHES) if is_mean else e.column(ACCUMULATOR)
+            raw = e.column(ACCUMULATOR) / e.scalar(names.MICRO_BATCHES) if is_mean else e.column(ACCUMULATOR)
 
-        inspection = _Inspection(raw, idle)
+        inspection = _Inspection(raw, idle, recipe)
         g = self._inspect(raw, h, inspection)
         held = either(idle, inspection.skipped)
         formula = inspection.formula
         formula.increments[UPDATES] = 1 - held
         if recipe.overwritten:
-            formula.writes, formula.is_measured = _unless(held, {WEIGHT: raw}), False
+            formula.writes, formula.is_measured = unless(held, {WEIGHT: raw}), False
         else:
             formula.touched_rows_only = h.lazy and (recipe.sparse or source != "given")
-            self._move(g, h, held, formula)
+            self._move(g, h, held, formula, recipe)
+        if precision.is_narrow(recipe):
+            formula.writes = precision.stored(formula.writes, recipe, held, 0)
+            formula.then_on_all_rows = precision.stored(formula.then_on_all_rows, recipe, held, _LATER_STREAMS)
+            formula.touched_rows_only |= recipe.sparse and source == "given" and self._leaves_other_rows(recipe)
         return formula
+
+    def _leaves_other_rows(self, recipe: Recipe) -> bool:
+        """Whether rows without a gradient stay as they are. Roundings would hide it, so this asks at full precision."""
+        full = self.update(dataclasses.replace(recipe.with_options(slot_dtype=None), dtype="float32"), "given")
+        norms = [norm for norm, _ in tracer.norms_by_depth(full.results())]
+        return tracer.trace("float32", full.writes, norms).program.idle_without_gradient
 
     def _inspect(self, raw: Value, h: Hyperparameters, inspection: _Inspection) -> Value:
         g = raw
@@ -235,7 +167,7 @@ class Formulas:
                 inspection.note_clip(inspection.norm(g, math.inf, "variable") > h.clipvalue)
             g = e.limit(g, h.clipvalue)
         for index, guard in enumerate(self._guards):
-            inspection.begin(guard_name(index))
+            inspection.begin(names.guard_name(index))
             g = guard.act(g, inspection)
         if is_tracked:
             inspection.formula.reports = {
@@ -245,25 +177,35 @@ class Formulas:
             }
         return g
 
-    def _move(self, g: Value, h: Hyperparameters, held: Operand, formula: Formula) -> None:
-        w, state = e.column(WEIGHT), Slots(self._slots, held)
+    def _move(self, g: Value, h: Hyperparameters, held: Operand, formula: Formula, recipe: Recipe) -> None:
+        slots = [precision.as_held(slot, recipe) for slot in self._rule.slots]
+        w, state = precision.full_weight(recipe), Slots(slots, held)
+        label = self._labels.setdefault(recipe, f"rule_{len(self._labels)}")
         if h.l2 is not None:
             g = g + h.l2 * w
-        if h.weight_decay is None:
-            step = self._rule(g, w, state, h)
+        if h.weight_decay is None or h.weight_decay_mode == "rule":
+            step = self._rule.trace("update", label, g, w, state, h)
         else:
             decay = w * (h.weight_decay * h.learning_rate if h.weight_decay_mode == "scaled" else h.weight_decay)
-            step = decay + self._rule(g, w - decay, state, h)
-        writes = state._writes | _unless(held, {WEIGHT: w - h.update_scale * step})
-        if h.use_ema and formula.touched_rows_only:
-            formula.then_on_all_rows = _unless(held, _average(w, h))
-        elif h.use_ema:
-            writes |= _unless(held, _average(e.as_value(writes[WEIGHT]), h))
+            step = decay + self._rule.trace("update", label, g, w - decay, state, h)
+        writes = state._writes | unless(held, {WEIGHT: w - h.update_scale * step})
+        if formula.touched_rows_only:
+            formula.then_on_all_rows = self._finish(w, Slots(slots, held), h, held, label)
+        else:
+            writes |= self._finish(e.as_value(writes[WEIGHT]), state, h, held, label)
         formula.writes |= writes
+        for own in (formula.writes, formula.then_on_all_rows):
+            formula.assignments |= {names.SLOT_PREFIX + c.name: own.pop(c) for c in list(own) if c.per_variable}
+
+    def _finish(self, w: Value, state: Slots, h: Hyperparameters, held: Operand, label: str) -> dict[Column, Operand]:
+        """What follows the update on every row, lazy or not."""
+        final = self._rule.trace("after_update", label, w, state, h)
+        writes: dict[Column, Operand] = {} if final is w else {WEIGHT: final}
+        return state._writes | unless(held, writes | (_average(final, h) if h.use_ema else {}))
 
 
 def _scaled_gradient() -> Value:
-    return e.gradient() * (e.scalar("gradient_scale") * e.scalar(UNSCALE))
+    return e.gradient() * (e.scalar("gradient_scale") * e.scalar(names.UNSCALE))
 
 
 def _marks_rows(recipe: Recipe) -> bool:
@@ -274,8 +216,4 @@ def _average(w: Value, h: Hyperparameters) -> dict[Column, Operand]:
     average = where(h.t == 1, w, h.ema_momentum * e.column(AVERAGE) + (1 - h.ema_momentum) * w)
     if h.ema_overwrite_frequency is None:
         return {AVERAGE: average}
-    return {AVERAGE: average, WEIGHT: where(e.scalar(f"{PERIOD_PREFIX}{h.ema_overwrite_frequency}"), average, w)}
-
-
-def _unless(held: Operand, writes: Mapping[Column, Operand]) -> dict[Column, Operand]:
-    return {column: where(held, e.column(column), value) for column, value in writes.items()}
+    return {AVERAGE: average, WEIGHT: where(e.scalar(f"{names.PERIOD_PREFIX}{h.ema_overwrite_frequency}"), average, w)}

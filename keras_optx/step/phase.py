@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keras_optx import tracer
+from keras_optx import expression, tracer
 from keras_optx.backends import Tensor, backend
 from keras_optx.expression import Column, Norm, Operand, Value
 from keras_optx.lowering import Job, Lowering, Runner, Visit, evaluate_uniform
-from keras_optx.step.formulas import TOUCHED, UPDATES, Formula, Recipe
+from keras_optx.step.names import TOUCHED, UPDATES
+from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.scalars import Scalars, Sources
 from keras_optx.store import Entry
 
@@ -21,6 +22,7 @@ class Batch:
     formula: Formula
     entries: Sequence[Entry]
     positions: Sequence[int]  # Of their gradients, in the caller's list.
+    is_given_gradients: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Phase:
         self.may_hold_back = UPDATES in outputs
         self._outputs = tracer.trace("float64", outputs=outputs | shared.reports)
         self._reported = list(shared.reports)
+        self._assignments = [tracer.trace("float64", outputs=batch.formula.assignments) for batch in batches]
         self._passes = self._plan(lowering)
 
     def run(self, gradients: Sequence[Any], scheduled: Sequence[Tensor]) -> tuple[dict[str, Tensor], Scalars]:
@@ -53,12 +56,22 @@ class Phase:
         scalars = Scalars(self._sources, scheduled, self._indices, self._rows)
         for calls, norms in self._passes:
             self._run_pass(calls, norms, gradients, scalars)
-        traced = self._outputs
-        values = evaluate_uniform(traced.program, traced.outputs.values(), [scalars[n] for n in traced.scalars])
-        outputs = {name: values[node] for name, node in traced.outputs.items()}
+        outputs = _evaluate(self._outputs, scalars)
+        self._assign(scalars)
         for name, increment in (self._constant_increments | {name: outputs[name] for name in self._counted}).items():
             self._sources.store.counters[name].add(self._indices, increment)
         return {name: outputs[name] for name in self._reported}, scalars
+
+    def _assign(self, scalars: Scalars) -> None:
+        """Writes the slots that hold one number for each variable."""
+        first = 0
+        for batch, values in [
+            (b, _evaluate(t, scalars)) for b, t in zip(self._batches, self._assignments, strict=True)
+        ]:
+            own, first = slice(first, first + len(batch.entries)), first + len(batch.entries)
+            for name, value in values.items():
+                for_all = backend.broadcast(value, (len(self._indices),))
+                self._sources.store.counters[name].write(self._indices[own], for_all[own])
 
     def _run_pass(
         self, calls: Sequence[_Call], norms: Sequence[Norm], gradients: Sequence[Any], scalars: Scalars
@@ -79,8 +92,8 @@ class Phase:
 
     def _plan(self, lowering: Lowering) -> list[tuple[list[_Call], list[Norm]]]:
         # A norm that nothing written depends on is measured on the way, in a pass that is made anyway.
-        wanted = [_norms_of(batch.formula, reported=True) for batch in self._batches]
-        needed = [found for batch in self._batches for found in _norms_of(batch.formula, reported=False)]
+        wanted = [tracer.norms_by_depth(batch.formula.results()) for batch in self._batches]
+        needed = [found for batch in self._batches for found in tracer.norms_by_depth(batch.formula.written())]
         last = max((depth + 1 for _, depth in needed), default=0)
         depths: dict[Norm, int] = {}
         for norm, depth in (found for own in wanted for found in own):
@@ -101,11 +114,11 @@ class Phase:
         return passes
 
 
-def _norms_of(formula: Formula, reported: bool) -> list[tuple[Value, int]]:
-    roots = [*formula.writes.values(), *formula.then_on_all_rows.values()]
-    if reported:
-        roots += [*formula.increments.values(), *formula.reports.values()]
-    return tracer.norms_by_depth(roots)
+def _evaluate(traced: tracer.Traced, scalars: Scalars) -> dict[str, Tensor]:
+    if not traced.outputs:
+        return {}
+    values = evaluate_uniform(traced.program, traced.outputs.values(), [scalars[name] for name in traced.scalars])
+    return {name: values[node] for name, node in traced.outputs.items()}
 
 
 def _lower(
@@ -117,13 +130,15 @@ def _lower(
     norms: Sequence[Value],
     touched_rows_only: bool,
 ) -> _Call:
-    traced = tracer.trace(batch.recipe.dtype, writes, norms)
-    visit, mark_column = Visit.DENSE, 0
-    if traced.program.reads_gradient:
-        if batch.recipe.sparse:
-            visit = Visit.LISTED if touched_rows_only or traced.program.idle_without_gradient else Visit.PADDED
-    elif touched_rows_only:
-        traced = tracer.trace(batch.recipe.dtype, writes, norms, also_takes=[TOUCHED])
+    recipe, visit, mark_column = batch.recipe, Visit.DENSE, 0
+    # The rows that were touched are those of the gradient or, once that has been accumulated, those that are marked.
+    touched = expression.gradient() if batch.is_given_gradients else expression.column(TOUCHED)
+    is_partial = touched_rows_only and (recipe.sparse or not batch.is_given_gradients)
+    gradient_dtype = recipe.dtype if recipe.half_gradient and batch.is_given_gradients else ""
+    traced = tracer.trace(recipe.dtype, writes, norms, None, [touched] if is_partial else [], gradient_dtype)
+    if recipe.sparse and traced.program.reads_gradient:
+        visit = Visit.LISTED if is_partial or traced.program.idle_without_gradient else Visit.PADDED
+    elif is_partial:
         visit, mark_column = Visit.MARKED, traced.columns.index(TOUCHED)
     columns = [[entry.column(column) for column in traced.columns] for entry in batch.entries]
     return _Call(index, traced, lowering.lower(Job(traced.program, columns, visit, mark_column, first)))

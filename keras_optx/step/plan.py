@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Copies, Tensor, Variable, backend
 from keras_optx.lowering import Lowering, Target
-from keras_optx.step.formulas import ACCUMULATOR, TOUCHED, UPDATES, Formula, Formulas, Recipe
+from keras_optx.step.formulas import Formulas
+from keras_optx.step.names import ACCUMULATOR, TOUCHED, UPDATES
 from keras_optx.step.phase import Batch, Phase
+from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.scalars import Sources
 from keras_optx.store import Entry
 
@@ -41,8 +43,10 @@ class Plan:
         lowering: Lowering,
         variables: Sequence[Variable],
     ) -> None:
-        def phase(members: Sequence[Member], formula_of: Callable[[Recipe], Formula]) -> Phase | None:
-            return Phase(_batches(members, formula_of), lowering, sources) if members else None
+        def phase(
+            members: Sequence[Member], formula_of: Callable[[Recipe], Formula], given: bool = False
+        ) -> Phase | None:
+            return Phase(_batches(members, formula_of, given), lowering, sources) if members else None
 
         self._sources = sources
         self._lowering = lowering
@@ -51,13 +55,13 @@ class Plan:
         self._is_periodic = action is Action.APPLY and sources.micro_batches > 1
         self._accumulate = self._update = self._clear = None
         if self._is_periodic:
-            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=False))
+            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=False), given=True)
             self._update = phase(members, lambda recipe: formulas.update(recipe, "averaged"))
             self._clear = phase([*members, *absent], lambda recipe: formulas.clear(recipe, manual=False))
         elif action is Action.ACCUMULATE:
-            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=True))
+            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=True), given=True)
         elif action is Action.APPLY:
-            self._update = phase(members, lambda recipe: formulas.update(recipe, "given"))
+            self._update = phase(members, lambda recipe: formulas.update(recipe, "given"), given=True)
         else:
             self._clear = phase(members, lambda recipe: formulas.clear(recipe, manual=True))
             if action is Action.STEP:
@@ -70,7 +74,7 @@ class Plan:
             for entry, recipe in (members if sums_apart and backend.replica_count() > 1 else ())
             if backend.is_mirrored(entry.variable)
         ]
-        self._adopt_sums = phase(self._apart, formulas.adopt_sum)
+        self._adopt_sums = phase(self._apart, formulas.adopt_sum, given=True)
         self._variables = variables
         self.members = members
         self.updates = self._update is not None
@@ -134,10 +138,11 @@ def _own_sums(entry: Entry, recipe: Recipe) -> Copies:
     return Copies(sums)
 
 
-def _batches(members: Sequence[Member], formula_of: Callable[[Recipe], Formula]) -> list[Batch]:
+def _batches(members: Sequence[Member], formula_of: Callable[[Recipe], Formula], given: bool) -> list[Batch]:
     positions: dict[Recipe, list[int]] = {}
     for position, (_, recipe) in enumerate(members):
         positions.setdefault(recipe, []).append(position)
     return [
-        Batch(recipe, formula_of(recipe), [members[i].entry for i in own], own) for recipe, own in positions.items()
+        Batch(recipe, formula_of(recipe), [members[i].entry for i in own], own, given)
+        for recipe, own in positions.items()
     ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import keras
@@ -10,7 +11,7 @@ import numpy as np
 from keras_optx.backends import Tensor, backend
 from keras_optx.expression import Norm, complement_name
 from keras_optx.lowering import norms
-from keras_optx.step import formulas
+from keras_optx.step import names
 from keras_optx.store import Store
 
 
@@ -22,6 +23,7 @@ class Sources:
     iterations: keras.Variable  # Counts micro-batches.
     rate_variable: keras.Variable | None
     micro_batches: int
+    seed: int
     unscale: float | None  # None: it is the last of the scheduled values.
     # For each dynamic hyperparameter: which scheduled value holds for which rows of the settings.
     scheduled_rows: Mapping[str, Mapping[int, Sequence[int]]]
@@ -47,7 +49,7 @@ class Scalars:
         for position, rows in self._sources.scheduled_rows.get("learning_rate", {}).items():
             if 0 in rows:
                 return self._scheduled[position]
-        return self[formulas.RATE_VARIABLE]
+        return self[names.RATE_VARIABLE]
 
     def add_norm(self, norm: Norm, per_variable: Tensor) -> None:
         """Pools the norms of single variables over the norm's scope."""
@@ -64,19 +66,24 @@ class Scalars:
 
     def _compute(self, name: str) -> Tensor:
         sources, dtype = self._sources, backend.scalar_dtype
-        if name.startswith(formulas.COUNT_PREFIX):
-            counter = sources.store.counters[name.removeprefix(formulas.COUNT_PREFIX)]
+        if name.startswith(names.COUNT_PREFIX):
+            counter = sources.store.counters[name.removeprefix(names.COUNT_PREFIX)]
             return backend.cast(counter.read(self._indices), dtype)
-        if name.startswith(formulas.PERIOD_PREFIX):
+        if name.startswith(names.PERIOD_PREFIX):
             updates = backend.read(sources.iterations) // sources.micro_batches + 1
-            return backend.cast(updates % int(name.removeprefix(formulas.PERIOD_PREFIX)) == 0, dtype)
-        if name == formulas.RATE_VARIABLE:
+            return backend.cast(updates % int(name.removeprefix(names.PERIOD_PREFIX)) == 0, dtype)
+        if name == names.RATE_VARIABLE:
             variable = sources.rate_variable
             return self._constant(0) if variable is None else backend.cast(backend.read(variable), dtype)
-        if name == formulas.UNSCALE:
+        if name == names.UNSCALE:
             return self._scheduled[-1] if sources.unscale is None else self._constant(sources.unscale)
-        if name == formulas.MICRO_BATCHES:
+        if name == names.MICRO_BATCHES:
             return self._constant(sources.micro_batches)
+        if name == names.SEED:
+            return self._constant(sources.seed)
+        if name == names.SIZE:
+            sizes = {entry.index: math.prod(entry.shape) for entry in sources.store.entries.values()}
+            return self._constant([sizes[index] for index in self._indices])
         return self._hyperparameter(name)
 
     def _hyperparameter(self, name: str) -> Tensor:

@@ -6,6 +6,8 @@ extern Index threadIdx, blockIdx;
 void __syncthreads();
 void __syncwarp();
 double __shfl_xor_sync(unsigned mask, double value, int distance);
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
 #define __global__
 #define __shared__ static

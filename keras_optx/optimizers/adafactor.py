@@ -1,0 +1,70 @@
+"""Adafactor."""
+
+from typing import Any
+
+import keras
+
+from keras_optx.optimizer import Optimizer
+from keras_optx.rules import (
+    Epsilon,
+    Flag,
+    Hyperparameters,
+    Number,
+    Slot,
+    Slots,
+    Value,
+    maximum,
+    mean,
+    minimum,
+    moving_average,
+    sqrt,
+)
+
+
+def _rms(x: Value) -> Value:
+    return sqrt(mean(x * x))
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class Adafactor(Optimizer):
+    """Keeps the second moment of a matrix as one number for each row and one for each column.
+
+    With `s = g**2 + epsilon_1`, and averages whose decay is `1 - t**beta_2_decay`:
+
+        r, c = the averages of s's means along its last axis, and along the one before
+        v = r * c / mean(r), or for a vector the average of s
+        u = g / sqrt(v)
+        w -= min(learning_rate, 1 / sqrt(t)) * max(epsilon_2, rms(w)) * u / max(1, rms(u) / clip_threshold)
+
+    It is not elementwise, so it runs portably and densely. Unlike Keras's, it stores no full `v` for a matrix.
+    As in Keras, `relative_step` changes nothing.
+
+    The arguments are Keras's and those of `keras_optx.Optimizer`.
+
+    Reference: Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
+    """
+
+    slots = (Slot("row_velocity", without_axis=-1), Slot("column_velocity", without_axis=-2), Slot("velocity"))
+    positional = ("beta_2_decay", "epsilon_1", "epsilon_2", "clip_threshold", "relative_step")
+    beta_2_decay = Number("(-inf, 0]", default=-0.8)
+    epsilon_1 = Epsilon(default=1e-30)
+    epsilon_2 = Epsilon(default=1e-3)
+    clip_threshold = Number("(0, inf]", default=1.0)
+    relative_step = Flag(default=True)
+
+    def variable_options(self, variable: Any) -> dict[str, bool]:
+        return {"factored": len(variable.shape) >= 2}
+
+    @staticmethod
+    def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        square, decay = g * g + h.epsilon_1, 1 - h.t**h.beta_2_decay
+        if h.factored:
+            rows = state.row_velocity = moving_average(state.row_velocity, mean(square, -1), decay)
+            columns = state.column_velocity = moving_average(state.column_velocity, mean(square, -2), decay)
+            # Root by root, since the product of an idle row's and an idle column's would underflow.
+            u = g * (sqrt(mean(rows, -2)) / sqrt(rows)) * columns**-0.5
+        else:
+            state.velocity = moving_average(state.velocity, square, decay)
+            u = g / sqrt(state.velocity)
+        rate = minimum(h.learning_rate, h.t**-0.5) * maximum(h.epsilon_2, _rms(w))
+        return rate / maximum(1.0, _rms(u) / h.clip_threshold) * u

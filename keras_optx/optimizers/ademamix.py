@@ -1,0 +1,41 @@
+"""AdEMAMix."""
+
+import keras
+
+from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.terms import over_root, toward, update_moments
+from keras_optx.rules import Epsilon, Hyperparameters, Number, Slot, Slots, Value, one_minus_power
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class AdEMAMix(Optimizer):
+    """`Adam` with a second, much slower momentum, through which old gradients keep counting.
+
+        s += (1 - beta_3) * (g - s)
+        w -= learning_rate * (m_hat + alpha * s) / (sqrt(v_hat) + epsilon)
+
+    The hats are Adam's corrections for bias. The results are those of Optax's `ademamix`.
+
+    Args:
+        beta_1, beta_2, epsilon: As for `Adam`.
+        beta_3, alpha: As above. For long runs the paper warms both up: give them as schedules.
+
+    The other arguments are those of `keras_optx.Optimizer`.
+
+    Reference: Pagliardini et al., 2024, "The AdEMAMix optimizer: better, faster, older".
+    """
+
+    slots = (Slot("momentum"), Slot("velocity"), Slot("slow_momentum"))
+    positional = ("beta_1", "beta_2", "beta_3", "alpha", "epsilon")
+    beta_1 = Number("[0, 1)", default=0.9)
+    beta_2 = Number("[0, 1)", default=0.999)
+    beta_3 = Number("[0, 1)", default=0.9999)
+    alpha = Number(default=5.0)
+    epsilon = Epsilon(default=1e-8)
+
+    @staticmethod
+    def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        update_moments(g, state, h.beta_1, h.beta_2)
+        state.slow_momentum = toward(state.slow_momentum, g, h.beta_3)
+        mix = state.momentum * (1 / one_minus_power(h.beta_1, h.t)) + h.alpha * state.slow_momentum
+        return over_root(mix, state.velocity, h, h.learning_rate)

@@ -1,0 +1,43 @@
+"""Schedule-free AdamW."""
+
+import keras
+
+from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.terms import over_root, toward
+from keras_optx.rules import Epsilon, Hyperparameters, Number, Slot, Slots, Value, minimum
+
+
+@keras.saving.register_keras_serializable("keras_optx")
+class ScheduleFreeAdamW(Optimizer):
+    """Replaces a decaying learning rate with a running mean of the iterates. With Adam's corrected `v_hat`:
+
+        z -= learning_rate * min(t / warmup_steps, 1) * g / (sqrt(v_hat) + epsilon)
+        x += (z - x) / t
+        w = (1 - beta_1) * z + beta_1 * x
+
+    `z` and `x` start at `w`. Only `z` is stored, in the slot `momentum`, as in Keras.
+
+    These are Keras's results on JAX. On TensorFlow and PyTorch, Keras 3.16 reads `z` after it has overwritten it, and so
+    behaves as if `beta_1` were 1, whatever it is given. Pass `beta_1=1` for those results.
+
+    The arguments are Keras's and those of `keras_optx.Optimizer`.
+
+    Reference: Defazio et al., 2024, "The road less scheduled".
+    """
+
+    slots = (Slot("momentum", initial="weight"), Slot("velocity"))
+    defaults = {"learning_rate": 0.0025}
+    positional = ("beta_1", "beta_2", "epsilon", "warmup_steps")
+    beta_1 = Number("[0, 1]", default=0.9)
+    beta_2 = Number("[0, 1)", default=0.999)
+    epsilon = Epsilon(default=1e-8)
+    warmup_steps = Number(default=0)
+
+    @staticmethod
+    def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        state.velocity = toward(state.velocity, g * g, h.beta_2)
+        move = over_root(g, state.velocity, h, h.learning_rate * minimum(h.t / h.warmup_steps, 1.0))
+        # The last two lines above, with `x` eliminated.
+        step = (w - state.momentum) * (1 / h.t) + move * (1 - h.beta_1 + h.beta_1 / h.t)
+        state.momentum -= move
+        return step

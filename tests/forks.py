@@ -1,0 +1,68 @@
+"""Fresh processes, forked from one that has imported Keras and done nothing else. That saves seconds each."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["keras"])
+
+
+def _main(code, arguments, environment, paths):
+    os.setsid()
+    for descriptor, path in enumerate(paths, 1):
+        os.dup2(os.open(path, os.O_WRONLY), descriptor)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = ["-c", *arguments]
+    exec(code, {"__name__": "__main__"})
+
+
+class Process:
+    """Runs `code`. With `cold`, in a new interpreter: for another backend, or where importing is the point."""
+
+    def __init__(self, code, *arguments, cold=False, **environment):
+        code, arguments = textwrap.dedent(code), list(map(str, arguments))
+        environment = {**os.environ, **{name: str(value) for name, value in environment.items()}}
+        self._folder = tempfile.TemporaryDirectory()
+        self._paths = [Path(self._folder.name, name) for name in ("output", "errors")]
+        for path in self._paths:
+            path.touch()
+        if cold or environment.get("KERAS_BACKEND") != os.environ.get("KERAS_BACKEND"):
+            environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+            code = f"import os, sys; os.execv(sys.executable, [sys.executable, '-c', {code!r}, *sys.argv[1:]])"
+        self._process = _CONTEXT.Process(target=_main, args=(code, arguments, environment, self._paths))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def communicate(self, timeout=400):
+        self._process.join(timeout)
+        if self._process.exitcode is None:
+            self._process.kill()
+            raise subprocess.TimeoutExpired("python", timeout, stderr=self._paths[1].read_text())
+        self.returncode = self._process.exitcode
+        with self._folder:
+            return [path.read_text() for path in self._paths]
+
+    def finish(self):
+        output, errors = self.communicate()
+        assert self.returncode == 0, errors
+        return output
+
+
+def run_python(code, *arguments, **options):
+    return Process(code, *arguments, **options).finish()
+
+
+def run_script(path, *arguments, **options):
+    code = """
+        import os, runpy, sys
+        del sys.argv[0]
+        sys.path.insert(0, os.path.dirname(sys.argv[0]))
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    """
+    return run_python(code, path, *arguments, **options)

@@ -1,0 +1,64 @@
+"""Every example, on a backend that it is written for."""
+
+import re
+
+import pytest
+from forks import run_script
+from helpers import ROOT
+
+pytestmark = pytest.mark.processes
+
+
+def _run(name, *arguments, **options):
+    return run_script(ROOT / "examples" / name, *arguments, **options)
+
+
+def _last_number(output):
+    return float(re.findall(r"\d+\.\d+", output)[-1])
+
+
+@pytest.mark.only("jax")
+def test_digits():
+    assert _last_number(_run("digits.py")) > 0.95
+
+
+@pytest.mark.only("torch")
+def test_fine_tuning():
+    head_alone, unfrozen = map(float, re.findall(r"Test accuracy.*: (.*)", _run("fine_tuning.py")))
+    assert head_alone < 0.95 < unfrozen
+
+
+@pytest.mark.only("tensorflow")
+def test_embeddings():
+    output = _run("embeddings.py", "--rows=16384", "--epochs=3")
+    accuracies = [float(line.split()[-1]) for line in output.splitlines()[2:]]
+    assert len(accuracies) == 3
+    assert min(accuracies) > 0.4  # There are eight topics.
+
+
+@pytest.mark.only("tensorflow")
+def test_guarded_training(tmp_path):
+    output = _run("guarded_training.py", tmp_path / "plot.png")
+    stock, guarded = re.findall("final loss (.*)", output)
+    assert stock == "nan"
+    assert float(guarded) < 0.1
+    assert "Skipped steps: 3." in output
+    assert (tmp_path / "plot.png").stat().st_size > 10_000
+
+
+@pytest.mark.only("tensorflow")
+def test_actor_critic():
+    assert _last_number(_run("actor_critic.py")) > 100  # Random play lasts 22.
+
+
+@pytest.mark.only("tensorflow")
+def test_own_rule():
+    output = _run("own_rule.py")
+    assert "native-cpu" in output
+    assert _last_number(output) > 0.85
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("name", ["all_reduce.py", "hybrid.py", "parameter_servers.py"])
+def test_distributed(name):
+    assert _last_number(_run(name)) > 0.9
