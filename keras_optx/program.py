@@ -34,7 +34,7 @@ OPERATIONS = {
     "limit": 2,
     "row_mean": 1,
     "round": 1,  # To nearest, dropping as many bits as its argument says.
-    "dither": 4,  # To bfloat16, at random. It takes the value, the seed, the step and the variable's number.
+    "dither": 4,  # At random, as it is stored in a bfloat16 column. Takes x, seed, step and the variable's number.
 }
 ROUNDINGS = {"round": range(1, 23), "dither": range(256)}  # Their arguments. Only float32 programs have them.
 DTYPES = ("float32", "float64")

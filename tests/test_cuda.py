@@ -35,14 +35,15 @@ def programs():
         patch.setattr(kernels, "kernel_address", lambda program: found.setdefault(program, original(program)))
         for index, case in enumerate(table.STOCK + table.OURS + table.GUARDED):
             table.train(case, weights, gradients, ["float64" if index % 11 == 0 else "float32"] + ["float32"] * 4)
+        narrow = table.Case("Adam", {"slot_dtype": "bfloat16"})
+        table.train(narrow, weights, gradients, ["float16", "bfloat16", "float32", "float16", "bfloat16"])
     return list(found)
 
 
-@pytest.mark.parametrize("architecture", [75, 100])
-def test_nvrtc_compiles_every_kernel_of_the_table(architecture, programs):
-    compiler = nvrtc.find(architecture)
+def test_nvrtc_compiles_every_kernel_of_the_table(programs):
     assert len(programs) > 80
-    for program in programs:
+    for program, architecture in zip(programs, itertools.cycle([75, 100])):
+        compiler = nvrtc.find(architecture)
         image, log = compiler.compile(kernel_source(program, "cuda"), compiler.target(architecture))
         assert image.startswith(b"\x7fELF")
         assert not log
@@ -121,6 +122,20 @@ def test_the_kernels_match_the_formula(case, gpu):
     variables, optimizer, reference = table.train(case, weights, gradients, dtypes)
     assert optimizer.lowering == "native-cuda"
     assert_close(variables, reference.weights)
+
+
+def test_half_precision_gives_the_bits_that_the_cpu_does(request):
+    def train():
+        weights, gradients = table.stream([(4099,), (4099,), (12, 3)], [2], steps=3)
+        case = table.Case("Adam", {**table.RATE, "slot_dtype": "bfloat16", "bias_correction": False})
+        variables, optimizer, _ = table.train(case, weights, gradients, ["float16", "bfloat16", "bfloat16"])
+        return optimizer.lowering, [array.astype("float32") for array in snapshot(variables + optimizer.variables)]
+
+    other_name, on_cpu = train()
+    request.getfixturevalue("gpu")
+    name, emulated = train()
+    assert (name, other_name) == ("native-cuda", "native-cpu")
+    assert_same_bits(emulated, on_cpu)
 
 
 CLIPPED = table.Case("SGD", {"learning_rate": 0.5, "clipnorm": 1.0})

@@ -99,10 +99,11 @@ def test_d5_a_bad_argument_is_named(cls, arguments, message):
 
 @pytest.mark.parametrize("cls", BY_NAME.values())
 def test_d5_no_argument_may_be_nan(cls):
-    optimizer = cls()
-    for name in inspect.signature(cls).parameters.keys() - {"name", "groups", "guards", "kwargs"}:
+    inner = [ox.Adam()] if issubclass(cls, ox.Wrapper) else []
+    optimizer = cls(*inner)
+    for name in inspect.signature(cls).parameters.keys() - {"name", "groups", "guards", "optimizer", "kwargs"}:
         with pytest.raises(ValueError, match=f"`{name}`"):
-            cls(**{name: math.nan})
+            cls(*inner, **{name: math.nan})
         with pytest.raises(ValueError, match=f"`{name}`"):
             setattr(optimizer, name, math.nan)
 

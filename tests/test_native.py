@@ -248,7 +248,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
         weights, gradients = table.stream([(400_000,), (4000, 50)], steps=2)
         for step in gradients:
             step[1] = table.Sparse(table.np.arange(4000) ** 2 % 997, step[1])
-        case = table.Case("Adam", {"global_clipnorm": 1})
+        case = table.Case("Adam", {"global_clipnorm": 1, "slot_dtype": "bfloat16"})
         variables, optimizer, _ = table.train(case, weights, gradients, ["float32"] * 2)
         print(optimizer.lowering, optimizer.stats(), [hashlib.sha256(v.numpy()).hexdigest() for v in variables])
     """

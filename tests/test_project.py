@@ -48,11 +48,13 @@ def test_generated_kernels_compile_without_warnings(native, monkeypatch, tmp_pat
     weights, gradients = table.stream(sparse=table.SPARSE, steps=2)
     for case in (table.OURS[7], table.OURS[-3], table.GUARDED[3], table.GUARDED[-2]):
         table.train(case, weights, gradients, ["float32", "float64"] * 3)
+    table.train(table.Case("Yogi", {"slot_dtype": "bfloat16"}), weights, gradients, ["float16", "bfloat16"] * 3)
     assert len(programs) > 10
     compiler = toolchain.find_compiler()
-    for index, program in enumerate(programs):
+    for program in programs:
         (tmp_path / "kernel.cc").write_text(kernel_source(program, "cpu"))
-        compiler.run([str(tmp_path / "kernel.cc"), *WARNINGS_AS_ERRORS, *compiler.flags_for_this_cpu[: index % 2]])
+        for cpu in ([], compiler.flags_for_this_cpu):
+            compiler.run([str(tmp_path / "kernel.cc"), *WARNINGS_AS_ERRORS, *cpu])
 
 
 @on_tensorflow

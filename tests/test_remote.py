@@ -42,6 +42,8 @@ def _table(values, servers):
     [
         table.Case("Adagrad", {**table.RATE, "rowwise": True, "clipnorm": 0.5}),
         table.Case("AdamW", {"learning_rate": table.FALLING}, guards=(("SkipOnNorm", {"limit": 4.0}),)),
+        table.Case("Lookahead", {**table.RATE, "sync_period": 2, "lazy": True}),
+        table.Case("NovoGrad", table.RATE),
     ],
     ids=str,
 )

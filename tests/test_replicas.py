@@ -239,6 +239,17 @@ def test_variables_on_two_devices_without_a_strategy(lowering):
     assert_close(variables, reference.weights)
 
 
+def test_stochastic_rounding_and_whole_tensor_rules_agree_across_replicas(strategy, native):
+    (weights, firsts), (_, seconds) = (table.stream([(300,), (9, 2)], [1], steps=2, seed=seed) for seed in (0, 1))
+    with strategy.scope():
+        variables = [variable(w, "bfloat16") for w in weights]
+        optimizer = ox.Lookahead(ox.Muon(0.01, slot_dtype="bfloat16"), 2)
+    for pair in zip(firsts, seconds, strict=True):
+        _step(strategy, optimizer, pair, variables)
+    _assert_replicas_agree(variables + optimizer.variables)
+    assert all(np.abs(v.numpy() - w).mean() > 0.001 for v, w in zip(variables, weights, strict=True))
+
+
 def test_one_device_strategy(native):
     import tensorflow as tf
 

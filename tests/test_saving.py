@@ -144,7 +144,9 @@ def test_an_optimizer_pickled_alone_keeps_its_state(duplicate):
 
 @pytest.mark.parametrize("cls", BY_NAME.values())
 def test_config_goes_through_json(cls):
-    optimizer = cls(ox.schedules.StepDecay(0.1, 2), l2=0.1, clipvalue=np.inf, guards=[ox.guards.ClipNorm(1, np.inf)])
+    first = ox.schedules.StepDecay(0.1, 2)
+    first = ox.Adam(first) if issubclass(cls, ox.Wrapper) else first
+    optimizer = cls(first, l2=0.1, clipvalue=np.inf, guards=[ox.guards.ClipNorm(1, np.inf)])
     text = json.dumps(keras.optimizers.serialize(optimizer), allow_nan=False)
     loaded = keras.optimizers.deserialize(json.loads(text))
     assert type(loaded) is cls

@@ -8,6 +8,7 @@ using Floats = float;
 using Bits = uint32_t;
 OPTX_INLINE Bits BitsOf(float x) { return __float_as_uint(x); }
 OPTX_INLINE float FloatsOf(Bits x) { return __uint_as_float(x); }
+OPTX_INLINE Bits OnesUnlessNan(float x) { return x == x ? ~0u : 0; }
 
 }  // namespace optx
 
@@ -40,11 +41,11 @@ OPTX_INLINE void Store(Narrow* to, Vector x, int lanes) {
 namespace op {
 
 template <int kDropped>
-OPTX_INLINE Vector round(Vector x) OPTX_LANEWISE(Vector, DropBits<kDropped>(x.lane[i], 1u << (kDropped - 1)))
+OPTX_INLINE Vector round(Vector x) OPTX_LANEWISE(Vector, Round<kDropped>(x.lane[i]))
 
 template <int kStream>
 OPTX_INLINE Vector dither(Vector x, Vector seed, Vector step, Vector variable, int64_t position)
-    OPTX_LANEWISE(Vector, Dither<kStream>(x.lane[i], seed.lane[0], step.lane[0], variable.lane[0], position + i))
+    OPTX_LANEWISE(Vector, Dither<kStream>(x.lane[i], seed.lane[0], step.lane[0], variable.lane[0], position, i))
 
 }  // namespace op
 }  // namespace optx

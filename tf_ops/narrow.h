@@ -1,5 +1,5 @@
 // Sixteen-bit floats, as bit operations on float32. Each function serves one number or a vector of
-// them: the includer supplies `Floats`, `Bits`, `BitsOf` and `FloatsOf`.
+// them: the includer supplies `Floats`, `Bits`, `BitsOf`, `FloatsOf` and `OnesUnlessNan`.
 // keras_optx/lowering/rounding.py gives the same bits.
 #ifndef OPTX_NARROW_H_
 #define OPTX_NARROW_H_
@@ -34,25 +34,28 @@ struct Float16 {
   uint16_t bits;
 };
 
-// Adds `carry` to the last bits of `x`, and then clears them. A NaN stays one.
-template <int kDropped, class Carry>
-OPTX_INLINE Floats DropBits(Floats x, Carry carry) {
-  return FloatsOf((x == x ? BitsOf(x) + carry : BitsOf(x)) & (~0u << kDropped));
-}
+// Adds to the last bits of `x`, which are about to be dropped. A NaN stays one.
+template <class Carry>
+OPTX_INLINE Bits Nudge(Floats x, Carry carry) { return BitsOf(x) + (OnesUnlessNan(x) & carry); }
 
-// Chris Wellons's lowbias32.
-OPTX_INLINE Bits Mix(Bits x) {
-  x = (x ^ x >> 16) * 0x7feb352du;
+template <int kDropped>
+OPTX_INLINE Floats Round(Floats x) { return FloatsOf(Nudge(x, 1u << (kDropped - 1)) & (~0u << kDropped)); }
+
+// Chris Wellons's hash lowbias32, and its second half.
+constexpr uint32_t kSpread = 0x7feb352d;
+OPTX_INLINE Bits FinishMix(Bits x) {
   x = (x ^ x >> 15) * 0x846ca68bu;
   return x ^ x >> 16;
 }
+OPTX_INLINE Bits Mix(Bits x) { return FinishMix((x ^ x >> 16) * kSpread); }
 
-// Rounds to bfloat16, up or down in proportion to the distance. Two streams share each hash.
+// Stored as bfloat16, the result is `x` rounded up or down in proportion to the distance. Two streams share each
+// hash. The key is new on each step, which makes the bits fair; half a hash is then enough to tell neighbours apart.
 template <int kStream>
-OPTX_INLINE Floats Dither(Floats x, Floats seed, Floats step, Floats variable, Bits position) {
+OPTX_INLINE Floats Dither(Floats x, Floats seed, Floats step, Floats variable, uint32_t position, Bits lane) {
   const Bits key = Mix(Mix(Mix(BitsOf(seed) + kStream / 2) + BitsOf(step)) + BitsOf(variable));
-  const Bits random = Mix(position + key);
-  return DropBits<16>(x, kStream % 2 ? random >> 16 : random & 0xffff);
+  const Bits random = FinishMix((key + lane * kSpread) + position * kSpread);
+  return FloatsOf(Nudge(x, kStream % 2 ? random >> 16 : random & 0xffff));
 }
 
 }  // namespace optx

@@ -7,6 +7,7 @@ import math
 
 from keras_optx.backends import Tensor, backend
 
+_SPREAD = 0x7FEB352D
 _and, _xor, _shift = (backend.functions[name] for name in ("bitwise_and", "bitwise_xor", "bitwise_right_shift"))
 
 
@@ -18,10 +19,13 @@ def _high_bits(x: Tensor, shift: int) -> Tensor:
     return _and(_shift(x, _int32(shift)), _int32(2 ** (32 - shift) - 1))
 
 
-def _mix(x: Tensor) -> Tensor:
-    x = _xor(x, _high_bits(x, 16)) * _int32(0x7FEB352D)
+def _finish_mix(x: Tensor) -> Tensor:
     x = _xor(x, _high_bits(x, 15)) * _int32(0x846CA68B)
     return _xor(x, _high_bits(x, 16))
+
+
+def _mix(x: Tensor) -> Tensor:
+    return _finish_mix(_xor(x, _high_bits(x, 16)) * _int32(_SPREAD))
 
 
 def _drop_bits(x: Tensor, count: int, carry: Tensor) -> Tensor:
@@ -36,7 +40,8 @@ def nearest(x: Tensor, dropped_bits: int) -> Tensor:
 
 def dithered(x: Tensor, seed: Tensor, step: Tensor, variable: Tensor, stream: int, positions: Tensor) -> Tensor:
     seed, step, variable = (backend.bitcast(part, "int32") for part in (seed, step, variable))
-    random = _mix(positions + _mix(_mix(_mix(seed + _int32(stream // 2)) + step) + variable))
+    key = _mix(_mix(_mix(seed + _int32(stream // 2)) + step) + variable)
+    random = _finish_mix(key + positions * _int32(_SPREAD))
     return _drop_bits(x, 16, _high_bits(random, 16) if stream % 2 else _and(random, _int32(0xFFFF)))
 
 
