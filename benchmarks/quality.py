@@ -1,7 +1,7 @@
 """Trains a small transformer on real text with each optimizer, and draws the loss curves: `quality.py [PICTURE]`.
 
 The text is the part of Python's reference manual that every Python ships, for `help()`; it is the Python Software
-Foundation's. The rates are common choices and are not tuned, so this shows that each optimizer learns, not which is best.
+Foundation's. The rates are not tuned, so this shows that each optimizer learns, and not which is best.
 """
 
 import os
@@ -23,11 +23,9 @@ ADAM = 3e-3
 FAMILIES = {
     "Momentum and norms": {"SGD": (0.1, 0.9), "LARS": (3.0,), "Lamb": (0.02,), "NovoGrad": (0.02,), "Muon": (0.01,)},
     "One adaptive rate": {"Adagrad": (0.3,), "Adadelta": (10.0,), "RMSprop": (ADAM,), "Ftrl": (0.3,), "Lion": (5e-4,)},
-    "Adam": {
-        name: (ADAM,) for name in ("Adam", "AdamW", "AMSGrad", "LazyAdam", "Adamax", "Nadam", "AdaBound", "AMSBound")
-    },
+    "Adam": dict.fromkeys(("Adam", "AdamW", "AMSGrad", "LazyAdam", "Adamax", "Nadam", "AdaBound", "AMSBound"), (ADAM,)),
     "After Adam": {
-        **{name: (ADAM,) for name in ("RAdam", "AdaBelief", "Yogi", "Adan", "AdEMAMix", "Lookahead")},
+        **dict.fromkeys(("RAdam", "AdaBelief", "Yogi", "Adan", "AdEMAMix", "Lookahead"), (ADAM,)),
         "Adafactor": (0.03,),
         "ScheduleFreeAdamW": (0.01,),
     },

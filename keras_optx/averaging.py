@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keras_optx.backends import Variable, backend
-from keras_optx.step.names import AVERAGE, UPDATES
+from keras_optx.names import AVERAGE, UPDATES
 from keras_optx.store import Entry, Store
 
 

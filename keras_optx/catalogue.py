@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 
-from keras_optx import keras_internals, optimizers, stock
+from keras_optx import keras_internals, optimizers
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.optimizer import Optimizer
+from keras_optx.saving import stock
 
 BY_NAME: dict[str, type[Optimizer]] = {name.lower(): getattr(optimizers, name) for name in optimizers.__all__}
 

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from keras_optx import names
 from keras_optx.expression import WEIGHT, Column
 from keras_optx.hyperparameters import REQUIRED, Number, Setting, declared_settings
-from keras_optx.step import names
 
 MAX_SLOTS = 32
 

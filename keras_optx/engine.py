@@ -8,11 +8,12 @@ import keras
 
 from keras_optx import gradients, hyperparameters, keras_internals, lowering
 from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.exclusive import exclusive
 from keras_optx.guards import Guard
+from keras_optx.names import ACCUMULATOR, UPDATES
 from keras_optx.roster import Roster
 from keras_optx.settings import Settings
 from keras_optx.step.formulas import Formulas
-from keras_optx.step.names import ACCUMULATOR, UPDATES
 from keras_optx.step.plan import Action, Member, Plan
 from keras_optx.step.rule import Rule
 from keras_optx.step.scalars import Sources
@@ -72,6 +73,7 @@ class Engine:
                 "optimizer as `self.model.optimizer`, which brings the state back."
             )
 
+    @exclusive
     def refresh(self, reshaped: bool = True) -> None:
         """Catches up with a change of settings."""
         variable = self.rate_variable
@@ -90,6 +92,7 @@ class Engine:
             rows.setdefault(name, {}).setdefault(positions[id(value)], []).append(row)
         self._scheduled_rows = rows
 
+    @exclusive
     def enrol(self, variables: Sequence[Variable]) -> tuple[Entry, ...]:
         known = len(self.store.entries)
         self._last_call = variables, tuple(self.roster.enrol(variables))
@@ -127,6 +130,7 @@ class Engine:
 
         backend.together(sum_and_go_on, checked)
 
+    @exclusive
     def run(self, gathered: Gathered, unscale: Tensor = None) -> None:
         action, entries, checked, kinds = gathered
         copies = tuple(map(id, backend.copies(self.iterations)))

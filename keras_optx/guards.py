@@ -35,6 +35,8 @@ __all__ = [
     "SkipOnValue",
 ]
 
+MAX_GUARDS = 16
+
 _NORM_EPSILON = 1e-6
 _LARGEST_SQUARE = float(np.finfo(np.float32).max)
 _SETTINGS = {

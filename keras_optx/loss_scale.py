@@ -9,6 +9,7 @@ import keras
 from keras_optx import hyperparameters, loops
 from keras_optx.backends import Copies, Rows, Tensor, Variable, backend
 from keras_optx.engine import Gathered
+from keras_optx.exclusive import exclusive
 from keras_optx.optimizer import Optimizer
 from keras_optx.roster import as_list
 from keras_optx.step.plan import Action
@@ -105,6 +106,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         each = itertools.zip_longest(*gradients)  # A variable that is held once has one copy.
         return backend.on_all_replicas(Copies(map(self.check_finite, each)))
 
+    @exclusive
     def _run_if_finite(self, gathered: Gathered) -> None:
         engine = self.inner_optimizer._engine
         finite = self._finite_everywhere(gathered.gradients)

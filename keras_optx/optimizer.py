@@ -1,24 +1,25 @@
 """The base class: Keras's optimizer interface over the engine."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_optx import averaging, declarations, hyperparameters, keras_internals, loops, reports, stock, summary
+from keras_optx import averaging, declarations, hyperparameters, keras_internals, loops, reports, summary
 from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine import Engine
+from keras_optx.exclusive import exclusive
 from keras_optx.expression import Column, Value
-from keras_optx.groups import Group, Groups, group_from_config
-from keras_optx.guards import Guard
+from keras_optx.groups import Group, Groups
+from keras_optx.guards import MAX_GUARDS, Guard
 from keras_optx.hyperparameters import Choice, ClipLimit, Flag, Integer, LossScale, Number, Period
+from keras_optx.names import ACCUMULATOR, CLIPS, guard_name
 from keras_optx.roster import Exclusions, as_list, checked_variables
+from keras_optx.saving import configs, weight_files
+from keras_optx.saving.state import StateIO
 from keras_optx.selection import Selection
 from keras_optx.settings import Settings
-from keras_optx.state import StateIO
-from keras_optx.step.names import ACCUMULATOR, CLIPS, guard_name
 from keras_optx.step.plan import Action
 from keras_optx.step.rule import Hyperparameters, Slots
 from keras_optx.store import Entry
@@ -111,6 +112,8 @@ class Optimizer(keras.optimizers.Optimizer):
         specs = {"learning_rate": Number(), **self._declared_settings()}
         values = {name: spec.default for name, spec in specs.items()} | values
         guards = _checked_list(guards, Guard, "guards")
+        if len(guards) > MAX_GUARDS:
+            raise ValueError(f"Argument `guards` may hold at most {MAX_GUARDS}. Received {len(guards)}.")
         for index, guard in enumerate(guards):
             for argument, value in guard.numbers().items():
                 specs[f"{guard_name(index)}.{argument}"] = Number(per_group=False)
@@ -133,7 +136,7 @@ class Optimizer(keras.optimizers.Optimizer):
         self._state = StateIO(self, self._engine)
         self._checkpointing = None
         if backend.name == "tensorflow":
-            from keras_optx.tf_checkpoint import Checkpointing
+            from keras_optx.saving.tf_checkpoint import Checkpointing
 
             self._checkpointing = Checkpointing(self, self._engine, self._state)
 
@@ -172,6 +175,7 @@ class Optimizer(keras.optimizers.Optimizer):
     # Steps.
 
     @backend.untraced
+    @exclusive
     def build(self, variables: Sequence[Variable]) -> None:
         """Creates the state of those `variables` that have none yet. The rest keep theirs."""
         self._engine.enrol(as_list(variables, "variables"))
@@ -397,68 +401,29 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the values of `variables`: this optimizer's, or those of its stock Keras twin."""
-        if not self.built:
-            raise ValueError("You are calling `set_weights()` on an optimizer that has not yet been built.")
-        variables, shapes = self.variables, [tuple(weight.shape) for weight in weights]
-        if shapes == [tuple(variable.shape) for variable in variables]:
-            for variable, weight in zip(variables, weights, strict=True):
-                variable.assign(weight)
-            self._engine.refresh(reshaped=False)
-        elif not stock.load_by_position(self, len(weights), weights.__getitem__):
-            raise ValueError(
-                f"Argument `weights` is not compatible with the optimizer's {len(variables)} variables. "
-                f"Received {len(weights)} arrays, of shapes {shapes[:8]}."
-            )
+        weight_files.set_weights(self, weights)
 
     def save_own_variables(self, store: Any) -> None:
         self._follow(keras_internals.calling_model(self))
-        self._state.save_to(store)
+        weight_files.save(self._state, store)
 
     def load_own_variables(self, store: Any) -> None:
         self._follow(keras_internals.calling_model(self))
-        names = list(store.keys())
-        if "format_version" in names:
-            state = self._state.read_from(store)
-            # Weights loaded before the first step may be a starting point, not a run to resume.
-            if self.built or self._state.continues(state):
-                return self._state.restore(state, strict=False)
-        elif self.built and stock.load_by_position(self, len(names), lambda i: store[str(i)]):
-            return None
-        warnings.warn(
-            f"Skipping variable loading for optimizer '{self.name}': the file holds no state that is known to be "
-            "this optimizer's. To resume from it regardless, call `optimizer.build(variables)` before loading.",
-            stacklevel=2,
-        )
+        weight_files.load(self, store)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         assert self._checkpointing
         return self._checkpointing.children(save_type)
 
     def get_config(self) -> dict[str, Any]:
-        roster = self._engine.roster
-        model = keras_internals.calling_model(self)
-        self._follow(model)
-        values = {**self._settings.rows[0], "learning_rate": reports.current_rate(self._engine)}
-        config = {"name": self.name, **{k: hyperparameters.serialize(v) for k, v in values.items() if "." not in k}}
-        variables, weights = self._listed_variables(), roster.model_weights()
-        config["groups"] = self.groups._get_config(variables, weights)
-        config["guards"] = [keras.saving.serialize_keras_object(guard) for guard in self.guards]
-        if not roster.exclusions.is_empty:
-            selection = roster.exclusions.selection.get_config(variables, weights)
-            config["weight_decay_exclusions"] = {"variables": selection, "names": roster.exclusions.names}
-        return config
+        self._follow(keras_internals.calling_model(self))
+        return {"name": self.name, **configs.of_engine(self._engine)}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
-        config = dict(config)
-        exclusions, name = config.pop("weight_decay_exclusions", None), config.pop("name", None)
-        groups = [group_from_config(group, custom_objects) for group in config.pop("groups", ())]
-        guards = [hyperparameters.deserialize(guard, custom_objects) for guard in config.pop("guards", ())]
-        values = {key: hyperparameters.deserialize(value, custom_objects) for key, value in config.items()}
-        optimizer = cls(**values, name=name, groups=groups, guards=guards)
-        if exclusions:
-            selection = Selection.from_config(exclusions["variables"], "`var_list`")
-            optimizer._engine.roster.exclusions = Exclusions(selection, exclusions["names"])
+        arguments, exclusions = configs.read(config, custom_objects)
+        optimizer = cls(**arguments)
+        optimizer._engine.roster.exclusions = exclusions
         return optimizer
 
 

@@ -45,6 +45,7 @@ MAX_NODES = 4096
 MAX_COLUMNS = 64
 MAX_SCALARS = 256
 MAX_NORMS = 64
+MAX_ROW_MEANS = 16  # Each is a loop of its own, which repeats what it needs.
 
 
 class Level(enum.IntEnum):
@@ -228,6 +229,8 @@ def _check_signature(program: Program) -> None:
     _require(not program.per_row[0], "its first column must hold every element")
     _require(_is_index(program.scalar_count, MAX_SCALARS + 1), f"it must have 0 to {MAX_SCALARS} scalars")
     _require(len(program.nodes) <= MAX_NODES, f"it has more than {MAX_NODES} operations")
+    row_means = sum(node.op == "row_mean" for node in program.nodes)
+    _require(row_means <= MAX_ROW_MEANS, f"it has more than {MAX_ROW_MEANS} means of rows")
     _require(len(program.norms) <= MAX_NORMS, f"it has more than {MAX_NORMS} norms")
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from keras_optx import hyperparameters
 from keras_optx.backends import Variable, backend
 from keras_optx.engine import Engine
+from keras_optx.names import CLIPS, UPDATES
 from keras_optx.selection import path_of
-from keras_optx.step.names import CLIPS, UPDATES
 
 _SKIPS_WORTH_A_WARNING = 50
 

@@ -10,12 +10,14 @@ from keras_optx import keras_internals
 from keras_optx.backends import Remote, Variable, backend
 from keras_optx.expression import WEIGHT, Column
 from keras_optx.groups import Group, Groups
+from keras_optx.names import AVERAGE, CLIPS
 from keras_optx.selection import Selection, path_of
 from keras_optx.settings import Settings, Structure
 from keras_optx.step.formulas import Formulas, Needs
-from keras_optx.step.names import AVERAGE, CLIPS
 from keras_optx.step.recipe import Recipe
 from keras_optx.store import Entry, Store
+
+MAX_VARIABLES = 100_000
 
 
 class Exclusions:
@@ -53,6 +55,7 @@ class Roster:
         checked_variables(variables)
         store = self._store
         if new := [variable for variable in variables if store.find(variable) is None]:
+            _check_count(len(store.entries) + len(new))
             if not store.entries:
                 self._meet(variables)
             pairs = zip(new, self.groups._rows_of(new), self.exclusions.matches(new), strict=True)
@@ -152,6 +155,11 @@ class Roster:
         self._store.use_counters(counters)
 
 
+def _check_count(variables: int) -> None:
+    if variables > MAX_VARIABLES:
+        raise ValueError(f"An optimizer trains at most {MAX_VARIABLES:,} variables. Received {variables:,}.")
+
+
 def _check_remote(entry: Entry, needs: Needs) -> None:
     if AVERAGE in needs.slots or entry.variable.constraint:
         raise NotImplementedError(
@@ -163,6 +171,7 @@ def _check_remote(entry: Entry, needs: Needs) -> None:
 
 
 def checked_variables(variables: Sequence[Variable]) -> Sequence[Variable]:
+    _check_count(len(variables))
     seen = set()
     for variable in variables:
         if not backend.is_variable(variable):

@@ -11,9 +11,9 @@ from keras_optx import blocks, keras_internals
 from keras_optx.backends import Remote, Tensor, Variable, backend
 from keras_optx.counters import Counter
 from keras_optx.expression import WEIGHT, Column, arithmetic_dtype
+from keras_optx.names import NOISE_STREAM, SLOT_PREFIX
 from keras_optx.program import DTYPES, HALF_DTYPES
 from keras_optx.selection import path_of
-from keras_optx.step.names import NOISE_STREAM, SLOT_PREFIX
 
 TALLIES = ("clipped_steps", "skipped_steps", "skipped_in_a_row")
 

@@ -36,22 +36,22 @@ def trace(
     functions: dict[Any, int] = {}
     scalars: dict[str, int] = {}
     nodes: dict[Node, int] = {}
-    visited: dict[int, tuple[Value, int]] = {}  # Holds each value, so that its id stays its own.
+    seen: dict[int, Value] = {}
+    numbers: dict[int, int] = {}
 
-    def visit(value: Value) -> int:
-        if id(value) not in visited:
-            if value.op in ("scalar", "norm"):
-                name = value.argument if value.op == "scalar" else value.argument.label
-                node = Node("scalar", (), scalars.setdefault(name, len(scalars)))
-            elif value.op == "column":
-                node = Node("column", (), columns.setdefault(value.argument, len(columns)))
-            elif value.op == "function":
-                inputs = tuple(map(visit, value.inputs))
-                node = Node("function", inputs, functions.setdefault(value.argument, len(functions)))
-            else:
-                node = Node(value.op, tuple(map(visit, value.inputs)), value.argument)
-            visited[id(value)] = value, nodes.setdefault(node, len(nodes))
-        return visited[id(value)][1]
+    def node_of(value: Value) -> Node:
+        if value.op in ("scalar", "norm"):
+            name = value.argument if value.op == "scalar" else value.argument.label
+            return Node("scalar", (), scalars.setdefault(name, len(scalars)))
+        if value.op == "column":
+            return Node("column", (), columns.setdefault(value.argument, len(columns)))
+        argument = functions.setdefault(value.argument, len(functions)) if value.op == "function" else value.argument
+        return Node(value.op, tuple(numbers[id(source)] for source in value.inputs), argument)
+
+    def visit(root: Value) -> int:
+        for value in _inputs_first(root, seen, into_norms=False):
+            numbers[id(value)] = nodes.setdefault(node_of(value), len(nodes))
+        return numbers[id(root)]
 
     for value in also_takes:
         visit(value)
@@ -81,16 +81,21 @@ def trace(
 def walk(roots: Iterable[Operand]) -> Iterator[Value]:
     """Each value that `roots` depend on, once, inputs first."""
     seen: dict[int, Value] = {}
-
-    def visit(value: Value) -> Iterator[Value]:
-        if id(value) not in seen:
-            seen[id(value)] = value
-            for source in value.inputs:
-                yield from visit(source)
-            yield value
-
     for root in roots:
-        yield from visit(as_value(root))
+        yield from _inputs_first(as_value(root), seen, into_norms=True)
+
+
+def _inputs_first(root: Value, seen: dict[int, Value], into_norms: bool) -> Iterator[Value]:
+    """Without recursion, whose limit a long rule would reach. `seen` holds each value, so its id stays its own."""
+    pending = [(root, False)]
+    while pending:
+        value, has_inputs = pending.pop()
+        if has_inputs:
+            yield value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            inputs = value.inputs if into_norms or value.op != "norm" else ()
+            pending += [(value, True), *((source, False) for source in reversed(inputs))]
 
 
 def is_uniform(value: Operand) -> bool:

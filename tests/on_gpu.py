@@ -15,11 +15,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SELECTIONS = [
-    ("test_conformance.py", "native and stock_keras"),
+    ("test_conformance.py", "stock_keras"),
     ("test_conformance.py", "native and both_types"),
     ("test_conformance.py", "native and not stock_keras and not both_types"),
     ("test_sparse.py", "native and not s4 and not s6"),
     ("test_inputs.py", "native"),
+    ("test_half.py", "native or random_bits"),
     ("test_training.py", "native and (test_fit or mixed_precision or accumulate)"),
 ]
 

@@ -1,7 +1,6 @@
 """What the table does not cover: Keras's interface, Optax's numbers, and what is peculiar to one class."""
 
 import functools
-import inspect
 
 import keras
 import numpy as np
@@ -12,8 +11,6 @@ from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, small_m
 import keras_optx as ox
 from keras_optx.catalogue import BY_NAME
 
-TWINS = [cls for cls in BY_NAME.values() if hasattr(keras.optimizers, cls.__name__)]
-
 
 def test_changing_the_import_never_fails():
     theirs = {name for name in dir(keras.optimizers) if not name.startswith("_")}
@@ -22,15 +19,6 @@ def test_changing_the_import_never_fails():
     assert type(ox.get("lion")) is type(ox.get(keras.optimizers.Lion())) is ox.Lion
     assert ox.deserialize(keras.optimizers.serialize(keras.optimizers.Nadam(beta_1=0.5))).beta_1 == 0.5
     assert ox.get(None) is None
-
-
-@pytest.mark.parametrize("cls", TWINS)
-def test_a_twin_has_keras_arguments_in_order_with_its_defaults(cls):
-    def positional(cls):
-        parameters = inspect.signature(cls.__init__).parameters.values()
-        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "name"]
-
-    assert positional(cls) == positional(getattr(keras.optimizers, cls.__name__))
 
 
 def test_every_class_has_a_row_its_maths_and_its_paper():

@@ -15,7 +15,7 @@ from local_cluster import isolating_command
 
 import keras_optx as ox
 
-pytestmark = [pytest.mark.only("tensorflow"), pytest.mark.processes]
+pytestmark = pytest.mark.only("tensorflow")
 
 
 def _run(scenario, folder):

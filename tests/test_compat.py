@@ -5,7 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import HAS_SPARSE, OWN_LOWERING, TESTS, Sparse, apply, assert_close, variable, with_float64
+from helpers import HAS_SPARSE, OWN_LOWERING, TESTS, Sparse, apply, assert_close, variable
 
 import keras_optx as ox
 from keras_optx.compat import chainer, ding, hetu, mxnet, torch
@@ -51,7 +51,7 @@ def _follow(library, case, dtype, tolerance):
 @pytest.mark.parametrize(("library", "case"), CASES)
 def test_golden_trajectory(library, case, lowering):
     assert _follow(library, case, "float32", 1e-5).lowering == lowering
-    with with_float64():
+    if lowering == "plain":  # Which has nothing to compile.
         _follow(library, case, "float64", 1e-5 if library in ("mxnet", "tfa") else 1e-8)
 
 

@@ -1,17 +1,19 @@
 """The table of configurations against stock Keras and against the formulas."""
 
+import contextlib
 import itertools
 
 import keras
 import numpy as np
 import pytest
 import table
-from helpers import apply, assert_close, variable, with_float64
+from helpers import BACKEND, OWN_LOWERING, apply, assert_close, variable, with_float64
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lazy group", "ignore:Gradients do not exist")
 FLOAT32, FLOAT64 = itertools.repeat("float32"), itertools.repeat("float64")
 
 
+@pytest.mark.parametrize("lowering", OWN_LOWERING, indirect=True)
 @pytest.mark.parametrize("case", table.STOCK, ids=str)
 def test_matches_stock_keras(case, lowering):
     weights, gradients = table.stream()
@@ -30,16 +32,16 @@ def test_matches_stock_keras(case, lowering):
 @pytest.mark.parametrize("case", table.STOCK + table.OURS, ids=str)
 def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, lowering):
     weights, gradients = table.stream(sparse=table.SPARSE)
-    with with_float64():
-        variables, optimizer, reference = table.train(case, weights, gradients, FLOAT64)
-        assert optimizer.lowering == lowering
-        assert_close(variables, reference.weights)
-        optimizer.finalize_variable_values(variables)
-        reference.finalize()
-        assert_close(variables, reference.weights)
-    if case not in table.STOCK:
-        variables, _, reference = table.train(case, weights, gradients, FLOAT32)
-        assert_close(variables, reference.weights)
+    # Compiling takes the time, so XLA has each case in one type: the one here on TensorFlow, and the other on JAX.
+    turn = ((table.STOCK + table.OURS).index(case) + (BACKEND == "jax")) % 2
+    for dtypes in [FLOAT64, FLOAT32] if lowering != "xla" else [(FLOAT64, FLOAT32)[turn]]:
+        with with_float64() if dtypes is FLOAT64 else contextlib.nullcontext():
+            variables, optimizer, reference = table.train(case, weights, gradients, dtypes)
+            assert optimizer.lowering == lowering
+            assert_close(variables, reference.weights)
+            optimizer.finalize_variable_values(variables)
+            reference.finalize()
+            assert_close(variables, reference.weights)
 
 
 @pytest.mark.parametrize("case", table.GUARDED, ids=str)

@@ -6,8 +6,6 @@ import pytest
 from forks import run_script
 from helpers import ROOT
 
-pytestmark = pytest.mark.processes
-
 
 def _run(name, *arguments, **options):
     return run_script(ROOT / "examples" / name, *arguments, **options)

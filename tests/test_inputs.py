@@ -158,8 +158,8 @@ def test_calls_that_make_no_sense():
         optimizer.apply([tensor([1], w)], [np.ones(1)])
     with pytest.raises(TypeError, match="must be a list"):
         optimizer.apply([tensor([1], w)], w)
-    with pytest.raises(ValueError, match="'half' is float16"):
-        optimizer.build([variable([1], "float16", "half")])
+    with pytest.raises(ValueError, match="'whole' is int32"):
+        optimizer.build([keras.Variable([1], dtype="int32", trainable=False, name="whole")])
     assert int(optimizer.iterations) == 0
 
 

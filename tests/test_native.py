@@ -15,7 +15,7 @@ from keras_optx import expression, tracer
 from keras_optx.native import cache, toolchain
 from keras_optx.program import Program
 
-pytestmark = [pytest.mark.only("tensorflow"), pytest.mark.processes]
+pytestmark = pytest.mark.only("tensorflow")
 
 W, G, ROW = expression.WEIGHT, expression.gradient(), expression.Column("row", per_row=True)
 DESCENT = tracer.trace("float32", {W: expression.column(W) - expression.scalar("rate") * G}).program

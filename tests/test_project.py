@@ -14,7 +14,6 @@ from helpers import ROOT
 from keras_optx.native import kernels, toolchain
 from keras_optx.native.source import kernel_source
 
-pytestmark = pytest.mark.processes
 on_tensorflow = pytest.mark.only("tensorflow")
 WARNINGS_AS_ERRORS = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{toolchain.SOURCES}"]
 

@@ -47,7 +47,8 @@ def _table(values, servers):
     ],
     ids=str,
 )
-def test_the_servers_apply_the_rule_as_to_one_table(case, servers, lowering):
+def test_the_servers_apply_the_rule_as_to_one_table(case, servers, monkeypatch):
+    monkeypatch.setenv("KERAS_OPTX_LOWERING", "portable" if case.name == "Adagrad" else "native")
     weights, gradients = table.stream([(11, 3), (1, 2)], [0, 1], steps=4)
     tables = [_table(w, servers) for w in weights]
     optimizer, reference = case.optimizer(tables), case.reference(weights)

@@ -127,7 +127,7 @@ def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         optimizer.load_state_dict({**optimizer.state_dict(), "format_version": 2})
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        optimizer.load_state_dict(optimizer._state.read_from({"format_version": 2}))
+        optimizer.load_own_variables({"format_version": 2})
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])

@@ -3,7 +3,11 @@
 #define OPTX_TF_DEVICES_H_
 
 #include <cstring>
+#include <functional>
+#include <memory>
+#include <shared_mutex>
 #include <string>
+#include <vector>
 
 #include "cpu_pass.h"
 #include "cuda_pass.h"
@@ -26,22 +30,40 @@ class OnCpu {
 
   absl::Status Run(const Job& job, const std::string&, double* norms) const {
     CpuPass pass(job);
-    const auto work = [&pass](int64_t worker, int64_t) {
-      // TensorFlow's threads flush denormals but the caller's may not, and all must round alike.
-      const tensorflow::port::ScopedFlushDenormal flush;
-      pass.Work(worker);
-    };
     const auto& threads = *context_->device()->tensorflow_cpu_worker_threads();
-    if (const int workers = pass.Start(threads.num_threads); workers == 1) {
-      work(0, 1);
-    } else {
-      threads.workers->ParallelFor(workers, tensorflow::thread::ThreadPool::SchedulingParams::Fixed(1), work);
+    const int workers = pass.Start(threads.num_threads);
+    const auto crew = std::make_shared<Crew>();
+    std::vector<std::function<void()>> helpers;
+    for (int worker = 1; worker < workers; ++worker) {
+      helpers.emplace_back([crew, &pass, worker] {
+        const std::shared_lock<std::shared_mutex> working(crew->mutex);
+        if (!crew->is_done) Work(&pass, worker);
+      });
+    }
+    for (auto& helper : helpers) threads.workers->Schedule(std::move(helper));
+    Work(&pass, 0);
+    {
+      const std::unique_lock<std::shared_mutex> all_have_stopped(crew->mutex);
+      crew->is_done = true;
     }
     pass.CollectNorms(norms);
     return absl::OkStatus();
   }
 
  private:
+  // The caller holds the variables' locks, so it waits only for helpers that have started. The pool may be busy,
+  // or in a forked process have no threads at all.
+  struct Crew {
+    std::shared_mutex mutex;
+    bool is_done = false;
+  };
+
+  static void Work(CpuPass* pass, int worker) {
+    // TensorFlow's threads flush denormals but the caller's may not, and all must round alike.
+    const tensorflow::port::ScopedFlushDenormal flush;
+    pass->Work(worker);
+  }
+
   tensorflow::OpKernelContext* const context_;
 };
 

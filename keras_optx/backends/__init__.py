@@ -6,7 +6,8 @@ small tensor's whole update.
 
 import keras
 
-from keras_optx.backends.base import Backend, Copies, Remote, Rows, Tensor, Variable
+from keras_optx.backends.base import Backend
+from keras_optx.backends.types import Copies, Remote, Rows, Tensor, Variable
 
 __all__ = ["Backend", "Copies", "Remote", "Rows", "Tensor", "Variable", "backend"]
 

@@ -2,69 +2,21 @@
 
 import abc
 import contextlib
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
 
-Tensor: TypeAlias = Any
-Variable: TypeAlias = Any  # A `keras.Variable` or, on TensorFlow, a `tf.Variable`.
-Function = TypeVar("Function", bound=Callable[..., Any])
-StepFunction: TypeAlias = Callable[[list[Any], list[Tensor]], Any]  # (gradients, scalars)
+from keras_optx.backends.placement import Placement
+from keras_optx.backends.types import Function, Remote, Rows, StepFunction, Tensor, Variable
 
 BITWISE = ("bitwise_and", "bitwise_xor", "bitwise_right_shift")
 _CONDITIONS = ("less", "less_equal", "equal", "isfinite")
 
 
-class Rows(NamedTuple):
-    """A sparse gradient: `values[i]` belongs to row `indices[i]`."""
-
-    indices: Tensor
-    values: Tensor
-
-
-class Copies(tuple[Any, ...]):
-    """A value for each of this worker's replicas."""
-
-    __slots__ = ()
-
-
-class Remote:
-    """Marks a variable that other processes hold and update."""
-
-    BLOCK_BYTES = 1 << 26
-    shape: Any
-    dtype: Any
-    constraint: Any
-
-    @property
-    def site(self) -> Hashable:
-        raise NotImplementedError
-
-    def lowering(self) -> Any:
-        """What runs programs at its site."""
-        raise NotImplementedError
-
-    def new_slot(self, name: str, shape: Sequence[int], dtype: str, initial: float) -> Variable:
-        raise NotImplementedError
-
-    def read_rows(self, rows: Any) -> np.ndarray:
-        raise NotImplementedError
-
-    def write_rows(self, rows: Any, values: np.ndarray) -> None:
-        raise NotImplementedError
-
-    def blocks(self) -> list[range]:
-        """Its rows, in parts that any process has room for."""
-        rows, *row_shape = self.shape
-        most = max(self.BLOCK_BYTES // (math.prod(row_shape) * np.dtype(self.dtype).itemsize), 1)
-        return [range(start, min(start + most, rows)) for start in range(0, rows, most)]
-
-
-class Backend(abc.ABC):
+class Backend(Placement, abc.ABC):
     name: str
     portable_name: str  # What `optimizer.lowering` says of the portable lowering.
     scalar_dtype: str  # The widest float that the device is good for.
@@ -230,56 +182,3 @@ class Backend(abc.ABC):
 
     def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
         return then() if condition else otherwise()
-
-    # Devices and replicas, where the framework leaves them to the optimizer.
-
-    def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:  # noqa: B027
-        """Raises if the optimizer that has `own` cannot rightly step `variables` where it is being called."""
-
-    def is_asynchronous(self) -> bool:
-        """Whether other workers step the same variables, each in its own time."""
-        return False
-
-    def replica_count(self) -> int:
-        return 1
-
-    def has_other_workers(self) -> bool:
-        """Whether some of the replicas are in other processes."""
-        return False
-
-    def is_mirrored(self, variable: Variable) -> bool:
-        """Whether each replica has a copy of its own."""
-        return False
-
-    def copies(self, variable: Variable) -> Sequence[Variable]:
-        """The plain variables that a step here writes for it."""
-        return (variable,)
-
-    def site(self, copy: Variable) -> Hashable:
-        """The device or the servers that hold one of `copies`."""
-        return None
-
-    def at(self, site: Hashable) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def once(self, action: Callable[[], Any]) -> None:
-        action()
-
-    def together(self, step: Callable[[list[Any]], None], gradients: list[Any]) -> None:
-        """Calls `step` once for all replicas. If there are several, it gets each gradient as `Copies`."""
-        step(gradients)
-
-    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], with_mirrored: bool = True) -> list[Any]:
-        """The sums over the replicas, for each copy of each variable; or only for the variables that are held once."""
-        return list(gradients)
-
-    def on_all_replicas(self, conditions: Copies) -> Tensor:
-        """Whether the conditions hold, here and on every other worker."""
-        raise NotImplementedError
-
-    def used_rows(self, total: Variable, marks: Variable | None) -> Rows:
-        """The rows of `total` that are marked, or that hold anything."""
-        raise NotImplementedError
-
-    def broadcast_variables(self, variables: Sequence[Variable]) -> None:  # noqa: B027
-        """Gives every replica the first one's values."""

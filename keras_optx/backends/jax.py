@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from keras_optx.backends.base import BITWISE, Backend, StepFunction, Tensor, Variable
+from keras_optx.backends.base import BITWISE, Backend
+from keras_optx.backends.types import StepFunction, Tensor, Variable
 from keras_optx.program import OPERATIONS
 
 _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "unstack", *BITWISE)

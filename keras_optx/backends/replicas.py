@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_optx.backends import tf_internals
-from keras_optx.backends.base import Copies, Rows
+from keras_optx.backends.types import Copies, Rows
 
 _SUPPORTED = (
     tf.distribute.OneDeviceStrategy,

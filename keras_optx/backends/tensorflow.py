@@ -4,7 +4,7 @@ import contextlib
 import gc
 import re
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,12 +13,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_optx.backends import replicas, tf_internals
-from keras_optx.backends.base import Backend, Copies, Function, Remote, Rows, StepFunction, Tensor, Variable
+from keras_optx.backends.base import Backend
+from keras_optx.backends.tf_placement import TensorFlowPlacement, inner
+from keras_optx.backends.types import Function, Rows, StepFunction, Tensor, Variable
 
 _DTYPES = {dtype.name: dtype for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16)}
 
 
-class TensorFlowBackend(Backend):
+class TensorFlowBackend(TensorFlowPlacement, Backend):
     name = "tensorflow"
     portable_name = "xla"
     scalar_dtype = "float64"
@@ -108,15 +110,12 @@ class TensorFlowBackend(Backend):
     def is_variable(self, candidate: object) -> bool:
         return isinstance(candidate, keras.Variable | tf.Variable)
 
-    def _whole(self, variable: Variable) -> tf.Variable:
-        return getattr(variable, "_value", None) if isinstance(variable, keras.Variable) else variable
-
     def resource(self, variable: Variable) -> tf.Variable:
         """The `tf.Variable` of one that has a single copy here."""
         return self.copies(variable)[0]
 
     def identity(self, variable: Variable) -> int:
-        return id(self._whole(variable))
+        return id(inner(variable))
 
     def read(self, variable: Variable) -> Tensor:
         return tf.convert_to_tensor(variable.value if isinstance(variable, keras.Variable) else variable)
@@ -153,12 +152,12 @@ class TensorFlowBackend(Backend):
     ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
         with tf.GradientTape() as tape:
             for variable in variables or ():
-                tape.watch(self._whole(variable))
+                tape.watch(inner(variable))
             loss = loss_fn()
             scaled = scale(loss)
         if variables is None:
             variables = [owner for owner in self._keras_variables(tape.watched_variables()) if owner.trainable]
-        return loss, tape.gradient(scaled, [self._whole(variable) for variable in variables]), variables
+        return loss, tape.gradient(scaled, [inner(variable) for variable in variables]), variables
 
     @tf.autograph.experimental.do_not_convert
     def _keras_variables(self, resources: Sequence[tf.Variable]) -> list[Variable]:
@@ -166,7 +165,7 @@ class TensorFlowBackend(Backend):
 
         def owner(resource: tf.Variable) -> Variable | None:
             found = self._owners[id(resource)]() if id(resource) in self._owners else None
-            return found if found is not None and self._whole(found) is resource else None
+            return found if found is not None and inner(found) is resource else None
 
         if any(owner(resource) is None for resource in resources):
             wrappers = [found for found in gc.get_objects() if issubclass(type(found), keras.Variable)]
@@ -176,7 +175,7 @@ class TensorFlowBackend(Backend):
 
     @contextlib.contextmanager
     def beside(self, variable: Variable) -> Iterator[None]:
-        with self.eagerly(), replicas.beside(self._whole(variable)):
+        with self.eagerly(), replicas.beside(inner(variable)):
             yield
 
     def eagerly(self) -> AbstractContextManager[Any]:
@@ -222,63 +221,6 @@ class TensorFlowBackend(Backend):
 
     def choose(self, condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
         return tf.cond(condition, then, otherwise)
-
-    def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:
-        replicas.check(self._whole(own), [self._whole(variable) for variable in variables])
-
-    def is_asynchronous(self) -> bool:
-        return replicas.is_asynchronous()
-
-    def replica_count(self) -> int:
-        return replicas.count()
-
-    def has_other_workers(self) -> bool:
-        return replicas.count() > len(tf.distribute.get_strategy().extended.worker_devices)
-
-    def is_mirrored(self, variable: Variable) -> bool:
-        return not isinstance(variable, Remote) and replicas.is_mirrored(self._whole(variable))
-
-    def copies(self, variable: Variable) -> Sequence[Variable]:
-        return (variable,) if isinstance(variable, Remote) else replicas.copies(self._whole(variable))
-
-    def site(self, copy: Variable) -> Hashable:
-        return copy.site if isinstance(copy, Remote) else copy.device
-
-    def at(self, site: Hashable) -> AbstractContextManager[Any]:
-        return tf.device(site) if isinstance(site, str) else contextlib.nullcontext()
-
-    def once(self, action: Callable[[], Any]) -> None:
-        replicas.once(action)
-
-    def together(self, step: Callable[[list[Any]], None], gradients: list[Any]) -> None:
-        replicas.together(step, gradients)
-
-    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], with_mirrored: bool = True) -> list[Any]:
-        results, reduced = list(gradients), []
-        for i, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-            is_mirrored = self.is_mirrored(variable)
-            if not is_mirrored and isinstance(gradient[0], Rows):
-                results[i] = Copies([replicas.joined(gradient)])
-            elif with_mirrored or not is_mirrored:
-                reduced.append(i)
-        for i, total in zip(reduced, replicas.summed([gradients[i] for i in reduced]), strict=True):
-            results[i] = total
-        return results
-
-    def on_all_replicas(self, conditions: Copies) -> Tensor:
-        own = [tf.cast(~holds, tf.float32) for holds in conditions]
-        (failures,) = replicas.summed([replicas.padded_with_zeros(own)])
-        return tf.equal(failures[0], 0)
-
-    def used_rows(self, total: Variable, marks: Variable | None) -> Rows:
-        values = self.read(total)
-        # The value is read, and not the variable: one gather on that would have every later read copy it.
-        used = tf.not_equal(values if marks is None else self.read(marks), 0)
-        indices = tf.where(tf.reduce_any(used, list(range(1, used.shape.rank))))[:, 0]
-        return Rows(indices, tf.gather(values, indices))
-
-    def broadcast_variables(self, variables: Sequence[Variable]) -> None:
-        replicas.broadcast([self._whole(variable) for variable in variables if self.is_mirrored(variable)])
 
 
 def _with_shape(x: Tensor, shape: tuple[int | None, ...], name: str) -> Tensor:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from keras_optx.backends import Tensor, Variable
-from keras_optx.backends.base import StepFunction
+from keras_optx.backends.types import StepFunction
 from keras_optx.program import Program
 
 

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 import operator
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,6 +21,7 @@ from keras_optx.lowering.portable import PortableJobs
 from keras_optx.native import gpu_verdict, host_library, kernels
 from keras_optx.program import Program
 
+_IMPORTED_IN = os.getpid()
 _DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
 
 
@@ -96,7 +98,9 @@ class CpuLowering(TorchLowering):
         return order
 
     def run(self, call: host_library.Call) -> None:
-        _check(call, self._library.optx_run_on_cpu(call, torch.get_num_threads(), _openmp_parallel()))
+        # OpenMP's threads do not survive a fork, and it would wait for them for ever.
+        parallel = _openmp_parallel() if os.getpid() == _IMPORTED_IN else None
+        _check(call, self._library.optx_run_on_cpu(call, torch.get_num_threads(), parallel))
 
 
 class CudaLowering(TorchLowering):

@@ -106,7 +106,7 @@ class Library(Artifact):
         located_flags: Sequence[str] = (),
         announcement: str | None = None,
     ) -> None:
-        super().__init__(name, ".so", [source, *_COMMON_FLAGS, *flags, *depends_on])
+        super().__init__(name, ".so", [source, *compiler.command[1:], *_COMMON_FLAGS, *flags, *depends_on])
         self._source = source
         self._compiler = compiler
         self._flags = [*_COMMON_FLAGS, *flags, *located_flags]

@@ -98,7 +98,7 @@ def _define(program: Program, index: int) -> str:
     else:
         operands = [*(f"v{i}" for i in inputs), *(["position + start + i"] if op == "dither" else [])]
         value = f"op::{op}{f'<{argument}>' if op in ROUNDINGS else ''}({', '.join(operands)})"
-    return f"const auto v{index} = {value};"
+    return f"[[maybe_unused]] const auto v{index} = {value};"
 
 
 def _prepare(program: Program) -> list[str]:

@@ -17,8 +17,8 @@ class ScheduleFreeAdamW(Optimizer):
 
     `z` and `x` start at `w`. Only `z` is stored, in the slot `momentum`, as in Keras.
 
-    These are Keras's results on JAX. On TensorFlow and PyTorch, Keras 3.16 reads `z` after it has overwritten it, and so
-    behaves as if `beta_1` were 1, whatever it is given. Pass `beta_1=1` for those results.
+    These are Keras's results on JAX. On TensorFlow and PyTorch, Keras 3.16 reads `z` after it has overwritten it, and
+    so behaves as if `beta_1` were 1, whatever it is given. Pass `beta_1=1` for those results.
 
     The arguments are Keras's and those of `keras_optx.Optimizer`.
 

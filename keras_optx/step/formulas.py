@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_optx import expression as e
-from keras_optx import tracer
+from keras_optx import names, tracer
 from keras_optx.expression import WEIGHT, Column, Hyperparameter, Norm, Operand, Value, either, where
 from keras_optx.guards import Guard
-from keras_optx.step import names, precision
-from keras_optx.step.names import ACCUMULATOR, AVERAGE, PENDING, TOUCHED, UPDATES, count
+from keras_optx.names import ACCUMULATOR, AVERAGE, PENDING, TOUCHED, UPDATES, count
+from keras_optx.step import precision
 from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.rule import Hyperparameters, Rule, Slots, unless
 

@@ -8,7 +8,7 @@ from keras_optx import expression, tracer
 from keras_optx.backends import Tensor, backend
 from keras_optx.expression import Column, Norm, Operand, Value
 from keras_optx.lowering import Job, Lowering, Runner, Visit, evaluate_uniform
-from keras_optx.step.names import TOUCHED, UPDATES
+from keras_optx.names import TOUCHED, UPDATES
 from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.scalars import Scalars, Sources
 from keras_optx.store import Entry

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_optx.engine import Engine
-from keras_optx.state import StateIO
+from keras_optx.saving.state import StateIO
 
 
 class _Header(tf.train.experimental.PythonState):

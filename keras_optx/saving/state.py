@@ -1,6 +1,5 @@
 """Saved state: its format, and loading it only once all of it is known to fit."""
 
-import itertools
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +10,10 @@ import numpy as np
 from keras_optx import blocks, hyperparameters
 from keras_optx.backends import backend
 from keras_optx.engine import Engine
-from keras_optx.expression import Column
+from keras_optx.exclusive import exclusive
+from keras_optx.names import NOISE_STREAM
+from keras_optx.saving import checks
 from keras_optx.settings import FALL_BACK, Key
-from keras_optx.step.names import ACCUMULATOR, NOISE_STREAM, PENDING, SLOT_PREFIX, TOUCHED
 from keras_optx.store import TALLIES, Entry
 
 FORMAT_VERSION = 1
@@ -33,6 +33,7 @@ class StateIO:
         self.stages: list[Any] = []  # The `Unfreeze` callbacks of a running `fit`, earliest first.
         self._waiting: tuple[State, State | None] | None = None  # For `build`: the state, and how to undo it.
 
+    @exclusive
     def take(self, read: Callable[[Any], Any] = backend.to_numpy) -> dict[str, Any]:
         """The state, with what `read` makes of each slot."""
         engine, store = self._engine, self._engine.store
@@ -73,6 +74,7 @@ class StateIO:
         own = (self._engine.iterations, self._engine.rate_variable)
         return [variable for variable in self._optimizer._variables if not any(variable is v for v in own)]
 
+    @exclusive
     def restore(self, state: State, strict: bool = True) -> None:
         """Loads `state`, or raises and changes nothing.
 
@@ -80,13 +82,11 @@ class StateIO:
         only if `strict`.
         """
         self._engine.check_attached()
-        try:
+        with checks.reporting_damage():
             self._check_header(state)
             self.catch_up(len(state["variables"]), len(state["groups"]))
             entries = self._engine.store.listed() if self._optimizer.built else None
             changes = self._check(state, entries)
-        except (KeyError, TypeError, IndexError, AttributeError) as error:
-            raise ValueError(f"This is not a keras-optx optimizer's state, or it is damaged: {error!r}") from error
         undo = None if strict or entries is not None else self.take()
         self._write(state, changes, entries or ())
         self._waiting = (_copied(state), undo) if entries is None and state["variables"] else None
@@ -116,11 +116,7 @@ class StateIO:
         return True
 
     def _check_header(self, state: State) -> None:
-        if state["format_version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"The saved optimizer state has format version {state['format_version']}, and this keras-optx "
-                f"reads version {FORMAT_VERSION}. Upgrade keras-optx."
-            )
+        checks.check_version(state["format_version"], FORMAT_VERSION)
         if state["class_name"] != (name := type(self._optimizer).__name__):
             raise ValueError(f"The saved state is that of a {state['class_name']}, and this optimizer is a {name}.")
 
@@ -132,7 +128,7 @@ class StateIO:
         if len(state["groups"]) != len(names):
             raise ValueError(f"The saved state has the groups {state['groups']}, and this optimizer has {names}.")
         for name in ("iterations", *TALLIES):
-            _check_count(state[name] if name == "iterations" else state["stats"][name], name)
+            checks.check_count(state[name] if name == "iterations" else state["stats"][name], name)
         numbers = (state["stats"]["grad_norm"], state["stats"]["last_rate"], state["learning_rate"] or 0.0)
         if any(hyperparameters.as_float(number) is None for number in numbers):
             raise ValueError(f"The saved learning rate and statistics must be numbers. Received: {numbers}")
@@ -140,7 +136,7 @@ class StateIO:
         if entries is not None and state["variables"]:
             self._check_variables(state, entries, changes)
             for i, variable in enumerate(self.extras()):
-                _check_array(state["extras"][str(i)], tuple(variable.shape), f"'{variable.name}'")
+                checks.check_array(state["extras"][str(i)], tuple(variable.shape), f"'{variable.name}'")
         return changes
 
     def _changes(self, state: State) -> dict[Key, Any]:
@@ -158,15 +154,7 @@ class StateIO:
 
     def _check_variables(self, state: State, entries: Sequence[Entry], changes: Mapping[Key, Any]) -> None:
         saved, roster = state["variables"], self._engine.roster
-        for position, (theirs, entry) in enumerate(zip(saved, entries, strict=False)):
-            if (tuple(theirs["shape"]), theirs["dtype"]) != (entry.shape, entry.dtype):
-                raise ValueError(
-                    f"Variable {position} of the saved state is '{theirs['path']}', {theirs['dtype']} of shape "
-                    f"{tuple(theirs['shape'])}, but the optimizer's is '{entry.name}', {entry.dtype} of shape "
-                    f"{entry.shape}.{_difference(saved, entries)}"
-                )
-        if len(saved) != len(entries):
-            raise ValueError(f"The saved state does not fit.{_difference(saved, entries)}")
+        checks.check_listing(saved, entries)
         try:
             with self._engine.settings.supposing(changes):
                 roster.forget_recipes()
@@ -174,7 +162,7 @@ class StateIO:
         finally:
             roster.forget_recipes()
         for theirs, entry, own in zip(saved, entries, needs, strict=True):
-            _check_variable(theirs, entry, own.slots, counters)
+            checks.check_variable(theirs, entry, own.slots, counters)
 
     def _write(self, state: State, changes: Mapping[Key, Any], entries: Sequence[Entry]) -> None:
         engine, store = self._engine, self._engine.store
@@ -208,33 +196,6 @@ class StateIO:
             if state["extras"].get(str(i)) is not None:
                 blocks.assign(variable, state["extras"][str(i)])
 
-    # Keras's weight files hold arrays under names.
-
-    def save_to(self, arrays: Any) -> None:
-        def put(value: Any) -> str | list[str]:
-            own = []
-            for piece in blocks.pieces(value):
-                own.append(next(names))
-                arrays[own[-1]] = piece
-            return own[0] if len(own) == 1 else own
-
-        names = (f"slot_{number}" for number in itertools.count())
-        state = _map_arrays(self.take(read=lambda variable: variable), put)
-        arrays["format_version"] = np.array(FORMAT_VERSION)
-        arrays["header"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
-
-    def read_from(self, arrays: Any) -> State:
-        if (version := int(arrays["format_version"])) != FORMAT_VERSION:
-            return {"format_version": version}
-
-        def get(name: str | list[str]) -> Any:
-            return blocks.Blocks(arrays, name) if isinstance(name, list) else arrays[name]
-
-        try:
-            return _map_arrays(json.loads(np.asarray(arrays["header"]).tobytes()), get)
-        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise ValueError(f"The saved optimizer state is damaged: {error!r}") from error
-
     def continues(self, state: State) -> bool:
         """Whether `state` looks like that of an earlier run of this very optimizer."""
         return (
@@ -264,7 +225,7 @@ def _describe_rate(rate: Any) -> Any:
         return type(rate).__name__
 
 
-def _map_arrays(state: State, function: Callable[[Any], Any]) -> dict[str, Any]:
+def map_arrays(state: State, function: Callable[[Any], Any]) -> dict[str, Any]:
     def mapped(arrays: Mapping[str, Any]) -> dict[str, Any]:
         return {name: None if value is None else function(value) for name, value in arrays.items()}
 
@@ -273,49 +234,4 @@ def _map_arrays(state: State, function: Callable[[Any], Any]) -> dict[str, Any]:
 
 
 def _copied(state: State) -> State:
-    return _map_arrays(state, np.array)
-
-
-def _difference(saved: Sequence[State], entries: Sequence[Entry]) -> str:
-    if len(saved) == len(entries):
-        return ""
-    theirs, ours = [variable["path"] for variable in saved], [entry.name for entry in entries]
-    longer, shorter = (theirs, set(ours)) if len(theirs) > len(ours) else (ours, set(theirs))
-    odd = ", ".join(f"'{path}'" for path in [path for path in longer if path not in shorter][:3])
-    return (
-        f" It has {len(theirs)} variables and the optimizer has {len(ours)}; only "
-        f"{'the saved state' if longer is theirs else 'the optimizer'} has {odd or 'the last'}. Freeze or unfreeze "
-        "the same layers as when it was saved, or leave the optimizer out (`compile=False`, `skip_mismatch=True`)."
-    )
-
-
-def _check_count(value: Any, name: str) -> None:
-    if not isinstance(value, int | np.integer) or not 0 <= value < 2**63:
-        raise ValueError(f"The saved `{name}` must be a count. Received: {value!r}")
-
-
-def _holds_numbers(value: Any) -> bool:
-    dtype = value.dtype if isinstance(value, blocks.Blocks) else np.asarray(value).dtype
-    return dtype.kind in "fiub" or dtype.name == "bfloat16"
-
-
-def _check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
-    if value is not None and (np.shape(value) != shape or not _holds_numbers(value)):
-        raise ValueError(f"The saved {name} must hold numbers, in shape {shape}. Its shape is {np.shape(value)}.")
-
-
-def _check_variable(saved: State, entry: Entry, columns: Sequence[Column], counters: Sequence[str]) -> None:
-    # State from before the first `accumulate` has no accumulators, which is to say empty ones.
-    optional = {ACCUMULATOR.name, TOUCHED.name} if PENDING in counters else set()
-    names = {column.name for column in columns}
-    if not names - optional <= saved["slots"].keys() <= names:
-        raise ValueError(
-            f"The saved state has the slots {sorted(saved['slots'])} for variable '{entry.name}', "
-            f"and this optimizer has {sorted(names)}."
-        )
-    for column in columns:
-        _check_array(saved["slots"].get(column.name), entry.shape_of(column), f"`{column.name}` of '{entry.name}'")
-    for name in counters:
-        count = saved["counts"].get(name, 0 if name in (PENDING, NOISE_STREAM) else None)
-        if not (name.startswith(SLOT_PREFIX) and isinstance(count, float)):
-            _check_count(count, f"{name}` of `{entry.name}")
+    return map_arrays(state, np.array)

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_optx import keras_internals
 from keras_optx.backends import backend
-from keras_optx.step.names import SLOT_PREFIX, TOUCHED, UPDATES
+from keras_optx.names import SLOT_PREFIX, TOUCHED, UPDATES
 
 
 def adopt_state(optimizer: Any, stock: keras.optimizers.Optimizer) -> None:

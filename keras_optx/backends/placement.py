@@ -1,0 +1,63 @@
+"""Devices and replicas, where the framework leaves them to the optimizer. Only TensorFlow does."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from keras_optx.backends.types import Copies, Rows, Tensor, Variable
+
+
+class Placement:
+    """The part of a backend that knows where variables are. By default there is one copy of each, in one place."""
+
+    def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:
+        """Raises if the optimizer that has `own` cannot rightly step `variables` where it is being called."""
+
+    def is_asynchronous(self) -> bool:
+        """Whether other workers step the same variables, each in its own time."""
+        return False
+
+    def replica_count(self) -> int:
+        return 1
+
+    def has_other_workers(self) -> bool:
+        """Whether some of the replicas are in other processes."""
+        return False
+
+    def is_mirrored(self, variable: Variable) -> bool:
+        """Whether each replica has a copy of its own."""
+        return False
+
+    def copies(self, variable: Variable) -> Sequence[Variable]:
+        """The plain variables that a step here writes for it."""
+        return (variable,)
+
+    def site(self, copy: Variable) -> Hashable:
+        """The device or the servers that hold one of `copies`."""
+        return None
+
+    def at(self, site: Hashable) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def once(self, action: Callable[[], Any]) -> None:
+        action()
+
+    def together(self, step: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+        """Calls `step` once for all replicas. If there are several, it gets each gradient as `Copies`."""
+        step(gradients)
+
+    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], with_mirrored: bool = True) -> list[Any]:
+        """The sums over the replicas, for each copy of each variable; or only for the variables that are held once."""
+        return list(gradients)
+
+    def on_all_replicas(self, conditions: Copies) -> Tensor:
+        """Whether the conditions hold, here and on every other worker."""
+        raise NotImplementedError
+
+    def used_rows(self, total: Variable, marks: Variable | None) -> Rows:
+        """The rows of `total` that are marked, or that hold anything."""
+        raise NotImplementedError
+
+    def broadcast_variables(self, variables: Sequence[Variable]) -> None:
+        """Gives every replica the first one's values."""

@@ -1,0 +1,36 @@
+"""The constructor's arguments, as JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from keras_optx import hyperparameters, reports
+from keras_optx.engine import Engine
+from keras_optx.groups import group_from_config
+from keras_optx.roster import Exclusions
+from keras_optx.selection import Selection
+
+
+def of_engine(engine: Engine) -> dict[str, Any]:
+    roster = engine.roster
+    values = {**engine.settings.rows[0], "learning_rate": reports.current_rate(engine)}
+    config = {name: hyperparameters.serialize(value) for name, value in values.items() if "." not in name}
+    variables, weights = [entry.variable for entry in engine.store.listed()], roster.model_weights()
+    config["groups"] = roster.groups._get_config(variables, weights)
+    config["guards"] = [keras.saving.serialize_keras_object(guard) for guard in engine.guards]
+    if not roster.exclusions.is_empty:
+        selection = roster.exclusions.selection.get_config(variables, weights)
+        config["weight_decay_exclusions"] = {"variables": selection, "names": roster.exclusions.names}
+    return config
+
+
+def read(config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None) -> tuple[dict[str, Any], Exclusions]:
+    config = dict(config)
+    saved, name = config.pop("weight_decay_exclusions", None), config.pop("name", None)
+    groups = [group_from_config(group, custom_objects) for group in config.pop("groups", ())]
+    guards = [hyperparameters.deserialize(guard, custom_objects) for guard in config.pop("guards", ())]
+    values = {key: hyperparameters.deserialize(value, custom_objects) for key, value in config.items()}
+    selection = Selection.from_config(saved["variables"], "`var_list`") if saved else None
+    exclusions = Exclusions(selection, saved["names"] if saved else ())
+    return {**values, "name": name, "groups": groups, "guards": guards}, exclusions

@@ -1,0 +1,183 @@
+"""Fuzzes the two readers of data that may come from anyone: `python tests/fuzz.py programs|state [SEED] [COUNT]`.
+
+Each takes valid samples, and changes a few of their parts or bytes. A reader must accept the result and then work, or
+refuse it with a `ValueError` and change nothing. What is found goes into test_fuzz.py.
+"""
+
+import copy
+import json
+import math
+import random
+import sys
+import warnings
+
+import numpy as np
+import table
+from helpers import Sparse, apply, variable
+
+import keras_optx as ox
+from keras_optx import lowering
+from keras_optx.backends import Rows, backend
+from keras_optx.program import OPERATIONS, Program
+from keras_optx.step import phase
+
+_ODD_VALUES = [
+    *(None, True, False, 0, 1, -1, 2, 3, 13, 63, 64, 255, 2**31, 2**63, 2**64, 10**400),
+    *(0.0, -0.0, 0.5, 1.0, 7.0, 1e-320, 1e308, math.inf, -math.inf, math.nan),
+    *("", "inf", "dynamic", "float16", "bfloat16", "float64", "\0", "); abort(); (", "slot_0", "header"),
+    *([], [[]], [0], [0, 0], ["slot_0", "slot_1"], {}, {"class_name": "system", "module": "os", "config": {}}),
+]
+
+
+def _places(tree):
+    keys = list(tree) if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, list) else ()
+    for key in keys:
+        yield tree, key
+        yield from _places(tree[key])
+
+
+def mutated(tree, rng, words=()):
+    tree = copy.deepcopy(tree)
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        places = list(_places(tree))
+        (holder, key), (other, other_key), how = rng.choice(places), rng.choice(places), rng.random()
+        if how < 0.1:
+            del holder[key]
+        elif how < 0.25:
+            holder[key] = copy.deepcopy(other[other_key])
+        elif how < 0.6 and type(holder[key]) is int:
+            holder[key] += rng.choice([-2, -1, 1, 2])
+        elif how < 0.6 and isinstance(holder[key], str) and words:
+            holder[key] = rng.choice(words)
+        elif how < 0.6 and isinstance(holder[key], np.ndarray):
+            array = holder[key]
+            holder[key] = rng.choice([array.ravel(), array[None], array.astype(str), array.astype(complex), array.T])
+        else:
+            holder[key] = copy.deepcopy(rng.choice(_ODD_VALUES))
+    return tree
+
+
+def _as_text(tree, rng):
+    text = bytearray(json.dumps(tree).encode())
+    if rng.random() < 0.1:
+        start = rng.randrange(len(text))
+        text[start : start + rng.choice([1, 5, len(text)])] = rng.randbytes(rng.choice([0, 1, 3]))
+    return bytes(text)
+
+
+def _sample_programs():
+    found, job = [], phase.Job
+    weights, gradients = table.stream([(3, 2), (3, 2)], [1], steps=1)
+    phase.Job = lambda program, *rest: found.append(json.loads(program.text)) or job(program, *rest)
+    try:
+        case = table.Case("Adagrad", {"rowwise": True, "clipnorm": 1.0, "slot_dtype": "bfloat16", "lazy": True})
+        table.train(case, weights, gradients, ["float16", "float32"])
+    finally:
+        phase.Job = job
+    return found
+
+
+def run_natively(program, rng):
+    rows, width = rng.randrange(1, 6), rng.randrange(1, 20)
+    shapes = [(rows,) if per_row else (rows, width) for per_row in program.per_row]
+    columns = [variable(np.ones(shape), dtype) for shape, dtype in zip(shapes, program.storage, strict=True)]
+    gradient, visit = backend.constant(np.ones((rows, width)), program.gradient_dtype), lowering.Visit.DENSE
+    if program.reads_gradient and program.gradient_dtype == program.dtype and rng.random() < 0.5:
+        gradient = Rows(backend.constant([rng.randrange(rows) for _ in range(rows)], "int64"), gradient)
+        visit = rng.choice([lowering.Visit.LISTED, lowering.Visit.PADDED])
+
+    @backend.untraced
+    def run(chosen):
+        with chosen.checked([gradient], [lowering.Target("fuzzed", (rows, width), columns[0])]) as gradients:
+            scalars = [backend.constant(rng.random(), "float64") for _ in range(program.scalar_count)]
+            return chosen.lower(lowering.Job(program, [columns], visit))(gradients, scalars)
+
+    with lowering.using("native"):
+        assert len(lowering.lower(run, columns[:1])) == len(program.norms)
+
+
+def programs(seed, count, most_run=math.inf):
+    """Returns how many were accepted. Up to `most_run` of those are compiled and run."""
+    rng, samples, accepted = random.Random(seed), _sample_programs(), set()
+    words = [*OPERATIONS, "gradient", "column", "scalar", "constant", "function"]
+    for _ in range(count):
+        text = _as_text(mutated(rng.choice(samples), rng, words), rng)
+        try:
+            try:
+                program = Program.from_text(text)
+            except ValueError:
+                continue
+            if program not in accepted and len(accepted) < most_run:
+                run_natively(program, rng)
+            accepted.add(program)
+        except Exception as error:
+            error.add_note(f"The program was: {text!r}")
+            raise
+    return len(accepted)
+
+
+class Saved:
+    """An optimizer with every kind of state, and that state as a dictionary and as the arrays of a weight file."""
+
+    def __init__(self):
+        self.variables, self.optimizer = self.new()
+        for _ in range(3):
+            self.step(self.optimizer)
+        self.optimizer.groups[0].beta_1 = 0.5
+        self.state, self.arrays = self.optimizer.state_dict(), {}
+        self.optimizer.save_own_variables(self.arrays)
+
+    def new(self):
+        variables = [variable(np.ones((3, 2))), variable(1.0, "bfloat16")]
+        groups, guards = [ox.Group(variables[0], lazy=True)], [ox.guards.ClipMoment()]
+        return variables, ox.NovoGrad(0.1, gradient_accumulation_steps=2, groups=groups, guards=guards)
+
+    def step(self, optimizer, variables=None):
+        apply(optimizer, [Sparse(np.array([1]), np.ones((1, 2))), 1.0], variables or self.variables)
+
+    def try_loading(self, load, is_built):
+        """Returns whether it was accepted."""
+        variables, optimizer = self.new()
+        if is_built:
+            optimizer.build(variables)
+        before = optimizer.state_dict()
+        try:
+            load(optimizer)
+        except ValueError:
+            np.testing.assert_equal(optimizer.state_dict(), before)
+            return False
+        try:
+            optimizer.build(variables)
+        except ValueError:  # An optimizer that is not built can check the slots only now.
+            assert not is_built
+            return False
+        self.step(optimizer, variables)
+        optimizer.save_own_variables({})
+        return True
+
+
+def state(seed, count):
+    """Returns how many were accepted."""
+    rng, saved, accepted = random.Random(seed), Saved(), 0
+    header = json.loads(saved.arrays["header"].tobytes())
+    names = [*saved.optimizer._settings.specs]
+    for _ in range(count):
+        if rng.random() < 0.5:
+            given, method = mutated(saved.state, rng, names), "load_state_dict"
+        else:
+            text = _as_text(mutated(header, rng, names), rng)
+            given, method = {**saved.arrays, "header": np.frombuffer(text, np.uint8)}, "load_own_variables"
+            given = mutated(given, rng) if rng.random() < 0.1 else given
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                accepted += saved.try_loading(lambda o, m=method, g=given: getattr(o, m)(g), rng.random() < 0.7)
+        except Exception as error:
+            error.add_note(f"`{method}` was given: {given.get('header', np.zeros(0)).tobytes() or given!r}")
+            raise
+    return accepted
+
+
+if __name__ == "__main__":
+    reader, seed, count = [*sys.argv[1:], *["0", "2000"][len(sys.argv) - 2 :]]
+    print({"programs": programs, "state": state}[reader](int(seed), int(count)), "of", count, "were accepted.")
