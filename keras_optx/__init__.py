@@ -1,6 +1,8 @@
 """Fused optimizers for Keras 3."""
 
-from keras.optimizers import MultiOptimizer, OptimizerMap, serialize
+import contextlib
+
+from keras.optimizers import serialize
 
 from keras_optx import callbacks, compat, guards, rules, schedules, testing
 from keras_optx.backends import backend as _backend
@@ -40,6 +42,10 @@ from keras_optx.optimizers import (
 )
 from keras_optx.wrapper import Wrapper
 
+with contextlib.suppress(ImportError):  # They work with our optimizers as they are. An older Keras has neither.
+    from keras.optimizers import MultiOptimizer as MultiOptimizer
+    from keras.optimizers import OptimizerMap as OptimizerMap
+
 if _backend.name == "tensorflow":
     from keras_optx import distribute as distribute
 
@@ -67,13 +73,11 @@ __all__ = [
     "Lion",
     "Lookahead",
     "LossScaleOptimizer",
-    "MultiOptimizer",
     "Muon",
     "Nadam",
     "NativeUnavailableError",
     "NovoGrad",
     "Optimizer",
-    "OptimizerMap",
     "RAdam",
     "RMSprop",
     "ScheduleFreeAdamW",

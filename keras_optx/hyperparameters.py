@@ -215,7 +215,7 @@ def as_float(value: Any) -> float | None:
     if isinstance(value, bool | np.bool_):
         return None
     if isinstance(value, numbers.Real):
-        return float(value)
+        return float(value) if not isinstance(value, int) or value.bit_length() < 1024 else None
     if (isinstance(value, np.ndarray) or keras.ops.is_tensor(value)) and tuple(value.shape) == ():
         try:
             return float(value)

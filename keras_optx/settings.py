@@ -71,11 +71,12 @@ class Settings:
                 gc.collect()  # A graph that was dropped may still be held by a cycle.
                 if problem := self._unseen_change():
                     raise ValueError(problem)
+            self.after_change(reshapes)
         except BaseException:
             self.rows = previous
+            self.after_change(reshapes)
             raise
         self.changed.update(changes)
-        self.after_change(reshapes)
 
     @contextlib.contextmanager
     def supposing(self, changes: Mapping[Key, Any]) -> Iterator[None]:

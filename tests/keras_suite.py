@@ -1,4 +1,4 @@
-"""Runs the tests that Keras keeps for its own optimizers against ours: `keras_suite.py KERAS_CHECKOUT [PYTEST OPTIONS]`.
+"""Runs the tests that Keras keeps for its optimizers against ours: `keras_suite.py KERAS_CHECKOUT [PYTEST OPTIONS]`.
 
 They are copied to a temporary folder. docs/testing.md explains each one that fails.
 """

@@ -1,16 +1,20 @@
 """Whether saved state, which may come from anywhere, fits. Each check raises a `ValueError` that says how not."""
 
 import contextlib
+import itertools
 import json
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from keras.backend import standardize_dtype
 
 from keras_optx import blocks
 from keras_optx.expression import Column
+from keras_optx.hyperparameters import as_float
 from keras_optx.names import ACCUMULATOR, NOISE_STREAM, PENDING, SLOT_PREFIX, TOUCHED
-from keras_optx.store import Entry
+from keras_optx.store import TALLIES, Entry
 
 State = Mapping[str, Any]
 
@@ -29,6 +33,75 @@ def check_version(saved: Any, known: int) -> None:
             f"The saved optimizer state has format version {saved}, and this keras-optx reads version {known}. "
             "Upgrade keras-optx."
         )
+
+
+def _count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and 0 <= int(value) <= np.iinfo(standardize_dtype("int")).max
+
+
+def _number(value: Any) -> bool:
+    return as_float(value) is not None
+
+
+def _text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _number_or_none(value: Any) -> bool:
+    return value is None or _number(value)
+
+
+def _plain_value(value: Any) -> bool:
+    """Never a dictionary, which Keras would turn into an object."""
+    is_texts = isinstance(value, list) and all(map(_text, value))
+    return is_texts or isinstance(value, bool | str) or _number_or_none(value)
+
+
+def _array_of_numbers(value: Any) -> bool:
+    dtype = value.dtype if isinstance(value, blocks.Blocks) else np.asarray(value).dtype
+    return value is None or dtype.kind in "fiub" or dtype.name == "bfloat16"
+
+
+# A list stands for any number of its one item, a tuple for exactly its items, and the key `str` for any names.
+_FORM = {
+    "class_name": _text,
+    "iterations": _count,
+    "learning_rate": _number_or_none,
+    "initial_learning_rate": _plain_value,
+    "groups": [_text],
+    "hyperparameters": [{str: _plain_value}],
+    "changed": [(_count, _text)],
+    "stats": {**dict.fromkeys(TALLIES, _count), "grad_norm": _number, "last_rate": _number},
+    "variables": [
+        {"path": _text, "shape": [_number], "dtype": _text, "counts": {str: _number}, "slots": {str: _array_of_numbers}}
+    ],
+    "extras": {str: _array_of_numbers},
+}
+
+
+def check_form(state: Any) -> None:
+    """All that can be checked without knowing the optimizer."""
+    _match(state, _FORM, "state")
+
+
+def _match(value: Any, form: Any, place: str) -> None:
+    parts: list[tuple[Any, Any]] = []
+    if isinstance(form, dict):
+        fits = isinstance(value, Mapping) and (all(map(_text, value)) if str in form else form.keys() <= value.keys())
+        parts = [(key, form.get(key) or form[str]) for key in (value if str in form else form)] if fits else []
+    elif isinstance(form, list | tuple):
+        fits = isinstance(value, list | tuple) and (isinstance(form, list) or len(value) == len(form))
+        parts = list(zip(range(len(value)), itertools.cycle(form))) if fits else []
+    else:
+        fits = form(value)
+    if not fits:
+        wanted = form.__name__.replace("_", " ").strip() if callable(form) else "all of its parts"
+        raise ValueError(
+            f"This is not a keras-optx optimizer's state, or it is damaged: {place} lacks what is expected "
+            f"({wanted}). Received: {reprlib.repr(value)}"
+        )
+    for key, own in parts:
+        _match(value[key], own, f"{place}[{key!r}]")
 
 
 def check_listing(saved: Sequence[State], entries: Sequence[Entry]) -> None:
@@ -56,19 +129,9 @@ def _difference(saved: Sequence[State], entries: Sequence[Entry]) -> str:
     )
 
 
-def check_count(value: Any, name: str) -> None:
-    if not isinstance(value, int | np.integer) or not 0 <= value < 2**63:
-        raise ValueError(f"The saved `{name}` must be a count. Received: {value!r}")
-
-
-def _holds_numbers(value: Any) -> bool:
-    dtype = value.dtype if isinstance(value, blocks.Blocks) else np.asarray(value).dtype
-    return dtype.kind in "fiub" or dtype.name == "bfloat16"
-
-
 def check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
-    if value is not None and (np.shape(value) != shape or not _holds_numbers(value)):
-        raise ValueError(f"The saved {name} must hold numbers, in shape {shape}. Its shape is {np.shape(value)}.")
+    if value is not None and np.shape(value) != shape:
+        raise ValueError(f"The saved {name} must have shape {shape}. Its shape is {np.shape(value)}.")
 
 
 def check_variable(saved: State, entry: Entry, columns: Sequence[Column], counters: Sequence[str]) -> None:
@@ -84,5 +147,4 @@ def check_variable(saved: State, entry: Entry, columns: Sequence[Column], counte
         check_array(saved["slots"].get(column.name), entry.shape_of(column), f"`{column.name}` of '{entry.name}'")
     for name in counters:
         count = saved["counts"].get(name, 0 if name in (PENDING, NOISE_STREAM) else None)
-        if not (name.startswith(SLOT_PREFIX) and isinstance(count, float)):
-            check_count(count, f"{name}` of `{entry.name}")
+        _match(count, _number if name.startswith(SLOT_PREFIX) else _count, f"`{name}` of '{entry.name}'")

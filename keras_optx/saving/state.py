@@ -13,11 +13,11 @@ from keras_optx.engine import Engine
 from keras_optx.exclusive import exclusive
 from keras_optx.names import NOISE_STREAM
 from keras_optx.saving import checks
+from keras_optx.saving.checks import State
 from keras_optx.settings import FALL_BACK, Key
 from keras_optx.store import TALLIES, Entry
 
 FORMAT_VERSION = 1
-State = Mapping[str, Any]
 
 # These belong to the code around the optimizer, which sets them again.
 _NOT_RESTORED = ("loss_scale_factor", "track_grad_norm", "manual_accumulation")
@@ -117,6 +117,7 @@ class StateIO:
 
     def _check_header(self, state: State) -> None:
         checks.check_version(state["format_version"], FORMAT_VERSION)
+        checks.check_form(state)
         if state["class_name"] != (name := type(self._optimizer).__name__):
             raise ValueError(f"The saved state is that of a {state['class_name']}, and this optimizer is a {name}.")
 
@@ -127,11 +128,6 @@ class StateIO:
             self._check_variables(state, entries, {})  # This says more than a difference of groups would.
         if len(state["groups"]) != len(names):
             raise ValueError(f"The saved state has the groups {state['groups']}, and this optimizer has {names}.")
-        for name in ("iterations", *TALLIES):
-            checks.check_count(state[name] if name == "iterations" else state["stats"][name], name)
-        numbers = (state["stats"]["grad_norm"], state["stats"]["last_rate"], state["learning_rate"] or 0.0)
-        if any(hyperparameters.as_float(number) is None for number in numbers):
-            raise ValueError(f"The saved learning rate and statistics must be numbers. Received: {numbers}")
         changes = self._changes(state)
         if entries is not None and state["variables"]:
             self._check_variables(state, entries, changes)
