@@ -24,7 +24,7 @@ def _mebibytes(field):
 
 
 def report(label, step, count):
-    for _ in range(4):
+    for _ in range(4 + count // 20):
         step()
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
@@ -42,9 +42,20 @@ def table_step(optimizer, **how):
     return lambda: model.train_on_batch(ids, np.ones(len(ids)))
 
 
+def short_life():
+    """Long enough for an eager loop to trace its step."""
+    variables, optimizer = [keras.Variable(np.zeros(1 << 16, "float32"))], ox.Adam()
+    for _ in range(22):
+        optimizer.apply([keras.ops.ones(1 << 16)], variables)
+    del variables, optimizer
+    gc.collect(1)
+
+
 def main():
     print("| Step | Steps | Peak above the start, MiB |\n|---|--:|--:|")
-    report("AdamW + clip + average, 500 tensors", steps.keras_step("small", "full", "optx", "graph"), 10_000)
+    for mode in ("graph", "eager"):
+        report(f"AdamW + clip + average, 6 tensors, {mode}", steps.keras_step("tiny", "full", "optx", mode), 100_000)
+    report("Creating, stepping and dropping an Adam with 0.5 MiB of slots", short_life, 1000)
     report("AdamW + clip + average, bert", steps.keras_step("bert", "full", "optx", "graph"), 10)
     for name, make in TABLE_RECIPES.items():
         for mode, how in (("graph", {}), ("eager", {"run_eagerly": True}), ("XLA", {"jit_compile": True})):

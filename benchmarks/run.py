@@ -98,6 +98,10 @@ SUITES = {
             Row("Adam, 5,000 tensors / 500 (linear: 0.1)", "small-x10 optx:adam:graph", "small optx:adam:graph"),
         ],
         _rows("Adam, 500 tensors, eager", "small", "optx:adam:eager", ("Keras, eager", "keras:adam:eager")),
+        [
+            *_rows("Adam, 6 tensors, eager", "tiny", "optx:adam:eager", ("Keras, eager", "keras:adam:eager")),
+            *_rows("AdamW + clip + average, 6 tensors, eager", "tiny", "optx:full:eager", ("PyTorch", "torch:full:-")),
+        ],
     ],
     "xla": [
         _under_xla("small", "adam"),
@@ -194,8 +198,13 @@ class Contestant:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )
-        self.figures = {"first": [self._answer()], "step": []}
+        self.figures = {"first": [], "step": []}
         self.peak_bytes = 0
+
+    def ready(self):
+        if not self.figures["first"]:
+            self.figures["first"].append(self._answer())
+        return self
 
     def burst(self):
         print(file=self._process.stdin, flush=True)
@@ -214,11 +223,15 @@ class Contestant:
 
 def run_heat(rows, rounds, on_gpu):
     environment = os.environ | (_SHARE_THE_GPU if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
-    for name in {row.ours for row in rows if row.figure == "first"}:
-        Contestant(name, environment).stop()  # Fills the build cache.
-    contestants = {
-        name: Contestant(name, environment) for name in dict.fromkeys(n for row in rows for n in (row.ours, row.peer))
-    }
+    firsts = [row for row in rows if row.figure == "first"]
+    for row in firsts:
+        Contestant(row.ours, environment).ready().stop()  # Fills the build cache.
+    # Those whose first step is timed start alone, and the rest together.
+    contestants = {name: Contestant(name, environment).ready() for row in firsts for name in (row.ours, row.peer)}
+    for name in (name for row in rows for name in (row.ours, row.peer) if name not in contestants):
+        contestants[name] = Contestant(name, environment)
+    for contestant in contestants.values():
+        contestant.ready()
     for _ in range(rounds):
         for contestant in contestants.values():
             contestant.burst()

@@ -33,6 +33,7 @@ def _dense(inputs, outputs):
 
 
 SHAPES = {
+    "tiny": 3 * _dense(32, 32),
     "small": 250 * _dense(32, 32),
     "small-x10": 2500 * _dense(32, 32),
     "resnet50": resnet50(),

@@ -49,6 +49,11 @@ def calling_model(optimizer: Any, directly: bool = True) -> keras.Model | None:
     return None
 
 
+def swaps_averages_by_the_models_order() -> bool:
+    """Whether `SwapEMAWeights` takes it that every trainable variable of the model has an average."""
+    return tuple(map(int, keras.__version__.split(".")[:2])) < (3, 15)
+
+
 def is_jax_trainer_asking() -> bool:
     """Whether the JAX trainer is collecting the state for a step, which it pairs up by position."""
     nearest = zip(range(5), _frames(), strict=False)

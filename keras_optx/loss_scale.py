@@ -25,6 +25,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     inner optimizer's attributes and methods as its own. Pass it to `compile`, which then adds no wrapper.
     """
 
+    def __new__(cls, inner_optimizer: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(inner_optimizer, "optimizers"):  # A `MultiOptimizer` has no one fused step to unscale in.
+            return keras.optimizers.LossScaleOptimizer(inner_optimizer, *args, **kwargs)
+        return super().__new__(cls)
+
     def __init__(
         self,
         inner_optimizer: Optimizer,
@@ -37,7 +42,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             raise TypeError(f"Argument `inner_optimizer` must be a keras-optx optimizer. Received: {inner_optimizer!r}")
         scale = _INITIAL_SCALE.check(initial_scale, "initial_scale")
         steps = hyperparameters.check_integer(dynamic_growth_steps, "dynamic_growth_steps", 1)
-        super().__init__(inner_optimizer, scale, steps, name, **kwargs)
+        super().__init__(inner_optimizer, scale, steps, name=name, **kwargs)
         for attribute in (*inner_optimizer._settings.specs, "_trainable_variables"):
             self.__dict__.pop(attribute, None)
         # Made at once, so that a scale can be restored before the first step.

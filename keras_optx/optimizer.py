@@ -377,7 +377,10 @@ class Optimizer(keras.optimizers.Optimizer):
     def _model_variables_moving_average(self) -> list[Variable]:
         if not averaging.averaged(self._engine.store):
             raise AttributeError("The optimizer keeps no weight average.")
-        return averaging.averages(self._engine.store)
+        averages = averaging.averages(self._engine.store)
+        if len(averages) < len(self._listed_variables()) and keras_internals.swaps_averages_by_the_models_order():
+            raise NotImplementedError("`SwapEMAWeights` needs Keras 3.15 or later if some variables have no average.")
+        return averages
 
     # State.
 

@@ -183,7 +183,7 @@ def checked_variables(variables: Sequence[Variable]) -> Sequence[Variable]:
 
 
 def as_list(variables: Any, argument: str) -> list[Any]:
-    if (
+    if type(variables) is not list and (
         isinstance(variables, set | frozenset | dict)
         or backend.is_variable(variables)
         or keras.ops.is_tensor(variables)

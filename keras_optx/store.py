@@ -132,7 +132,7 @@ class Store:
             shape,
             dtype,
             initializer=start if is_copy or initial else "zeros",
-            beside=entry.variable,
+            beside=backend.beside(entry.variable, is_copy),
             **keras_internals.layout_like(entry.variable if column.without_axis is None else None, len(shape)),
             **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
         )
@@ -174,10 +174,10 @@ class Store:
         return [*slots, *self.shared_variables(), *self._tables[:-1]]
 
     def _new_variable(
-        self, name: str, shape: Sequence[int], dtype: str, beside: Variable = None, **arguments: Any
+        self, name: str, shape: Sequence[int], dtype: str, beside: Any = None, **arguments: Any
     ) -> keras.Variable:
         arguments = {"initializer": "zeros", **keras_internals.layout_like(None, len(shape)), **arguments}
-        with backend.beside(self._home if beside is None else beside), keras.name_scope(self._scope_name):
+        with beside or backend.beside(self._home), keras.name_scope(self._scope_name):
             return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
 
 

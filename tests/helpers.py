@@ -20,6 +20,7 @@ LOWERINGS = {
 # Between them, the three backends have one of each. That is enough where the lowering is not what is tested.
 OWN_LOWERING = ["native" if BACKEND == "tensorflow" else "portable"]
 HAS_SPARSE = BACKEND != "jax"
+KERAS_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 

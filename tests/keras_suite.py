@@ -1,6 +1,7 @@
 """Runs the tests that Keras keeps for its optimizers against ours: `keras_suite.py KERAS_CHECKOUT [PYTEST OPTIONS]`.
 
-They are copied to a temporary folder. docs/testing.md explains each one that fails.
+The checkout must be of the Keras that is installed. They are copied to a temporary folder.
+docs/testing.md explains each one that fails.
 """
 
 import shutil
@@ -16,9 +17,11 @@ import keras, keras.src.testing, keras_optx
 
 for name in set(keras_optx.optimizers.__all__) & set(dir(keras.optimizers)) | {"LossScaleOptimizer"}:
     stock, ours = getattr(keras.optimizers, name), getattr(keras_optx, name)
-    for module in ("keras.src.optimizers", stock.__module__):
-        if name != "LossScaleOptimizer" or module == "keras.src.optimizers":
-            setattr(sys.modules[module], name, ours)
+    keras.src.optimizers.ALL_OBJECTS_DICT[name.lower()] = ours
+    setattr(keras.src.optimizers, name, ours)
+    setattr(sys.modules[stock.__module__], name, ours)
+    if name != "LossScaleOptimizer":  # Ours refers to Keras's by this name.
+        setattr(keras.optimizers, name, ours)
 """
 
 

@@ -71,6 +71,8 @@ STOCK = [
     Case("AdamW", {**RATE, "weight_decay": 0.2, "global_clipnorm": 2.0, "use_ema": True, "ema_momentum": 0.8}),
 ]
 
+STOCK = [case for case in STOCK if hasattr(keras.optimizers, case.name)]  # An older one lacks some.
+
 OURS = [
     Case("SGD", {"learning_rate": FALLING, "momentum": 0.9, "momentum_mode": "gradient", "l2": 0.1}),
     Case("SGD", {"learning_rate": FALLING, "momentum": 0.9, "momentum_mode": "gradient", "nesterov": True}),

@@ -19,6 +19,8 @@ def test_changing_the_import_never_fails():
     assert type(ox.get("lion")) is type(ox.get(keras.optimizers.Lion())) is ox.Lion
     assert ox.deserialize(keras.optimizers.serialize(keras.optimizers.Nadam(beta_1=0.5))).beta_1 == 0.5
     assert ox.get(None) is None
+    several = ox.MultiOptimizer(ox.OptimizerMap(ox.SGD(), {".*bias": ox.Adam()}))
+    assert ox.LossScaleOptimizer(several).inner_optimizer is several
 
 
 def test_every_class_has_a_row_its_maths_and_its_paper():
@@ -86,6 +88,17 @@ def test_fit_resumes_from_a_saved_model(make, tmp_path):
     assert fit(model).history["loss"] < before
     fit(loaded)
     assert_same_bits(snapshot(loaded.weights), snapshot(model.weights))
+
+
+def test_slots_that_copy_the_weights_of_a_model_that_fit_builds():
+    def trained(*inputs):
+        start = keras.initializers.GlorotUniform(0)
+        model = keras.Sequential([*inputs, keras.layers.Dense(1, kernel_initializer=start)])
+        model.compile(ox.Lookahead(ox.ScheduleFreeAdamW(0.05), 2), "mse")
+        fit(model)
+        return snapshot(model.weights)
+
+    assert_same_bits(trained(), trained(keras.Input((4,))))
 
 
 def test_muon_chooses_by_path_and_honours_exclusions_as_keras_does():

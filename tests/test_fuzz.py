@@ -12,3 +12,21 @@ def test_programs():
 
 def test_state():
     assert 30 < fuzz.state(seed=0, count=200) < 170
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state: state.pop("initial_learning_rate"),
+        lambda state: state.update(learning_rate=""),
+        lambda state: state.update(iterations=2**63 - 1),
+        lambda state: state["stats"].update(last_rate=10**400),
+        lambda state: state["variables"][1].pop("slots"),
+        lambda state: state["hyperparameters"][1].update(beta_1={"class_name": "CosineDecay", "config": {}}),
+    ],
+)
+@pytest.mark.parametrize("is_built", [False, True])
+def test_damage_that_is_easily_seen_too_late(damage, is_built):
+    saved = fuzz.Saved()
+    damage(saved.state)
+    assert not saved.try_loading(lambda optimizer: optimizer.load_state_dict(saved.state), is_built)

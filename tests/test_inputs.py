@@ -167,7 +167,8 @@ def test_calls_that_make_no_sense():
 def test_arguments_are_those_of_keras_in_order(cls):
     def positional(cls):
         parameters = inspect.signature(cls.__init__).parameters.values()
-        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        by_position = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        return [(p.name, None if p.name == "name" else p.default) for p in by_position]  # Older ones have a name.
 
     stock = getattr(keras.optimizers, cls.__name__)
     assert positional(cls) == positional(stock)

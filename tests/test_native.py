@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from forks import Process, run_python
 
-import keras_optx as ox
 from keras_optx import expression, tracer
 from keras_optx.native import cache, toolchain
 from keras_optx.program import Program
@@ -72,24 +71,6 @@ def test_the_sort_that_a_gpu_uses_agrees_with_ours(ops):
     (ours,) = ops.OptxOrderRows(indices=[indices], values=[np.ones(5000)], **arguments)
     for order in (ours, sort_rows(indices)):
         np.testing.assert_array_equal(order, [np.sort(indices), np.argsort(indices, stable=True)])
-
-
-def test_a_saved_train_step_runs_in_a_fresh_process_after_load_ops(native, tmp_path):
-    import tensorflow as tf
-
-    module = tf.Module()
-    module.w, module.optimizer = tf.Variable([1.0]), ox.SGD(0.25, momentum=0.5)
-    module.step = tf.function(lambda g: module.optimizer.apply([g], [module.w]))
-    module.step.get_concrete_function(tf.ones(1))
-    tf.saved_model.save(module, str(tmp_path))
-    code = """
-        import sys, tensorflow as tf, keras_optx
-        keras_optx.load_ops()
-        module = tf.saved_model.load(sys.argv[1])
-        module.step(tf.ones(1)), module.step(tf.ones(1))
-        print(module.w.numpy())
-    """
-    assert run_python(code, tmp_path) == "[0.375]\n"
 
 
 def test_a_program_that_was_never_traced_here_is_compiled_on_demand(ops):
@@ -255,3 +236,29 @@ def test_results_do_not_depend_on_the_number_of_threads():
     one, five = map(Process.finish, [Process(code, threads, KERAS_OPTX_LOWERING="native") for threads in (1, 5)])
     assert one == five
     assert one.startswith("native-cpu")
+
+
+def test_another_tensorflow_or_compiler_builds_its_own_op_library(ops, monkeypatch):
+    import tensorflow as tf
+
+    from keras_optx.native import tf_library
+
+    assert tf_library.library().cached()
+    for name in ("VERSION", "GIT_VERSION"):
+        with monkeypatch.context() as patch:
+            patch.setattr(tf.version, name, "upgraded")
+            assert tf_library.library().cached() is None
+    monkeypatch.setattr(tf_library, "find_compiler", lambda: toolchain.Compiler(("g++", "-fwrapv")))
+    assert tf_library.library().cached() is None
+
+
+def test_where_there_is_no_native_build_it_falls_back_and_touches_no_cache(tmp_path):
+    like_windows = """
+    import os, sys, filelock, platformdirs
+    sys.platform = "win32"
+    del os.geteuid, os.register_at_fork
+    """
+    output = run_python(like_windows + TRAIN, KERAS_OPTX_CACHE=tmp_path, KERAS_OPTX_LOWERING="auto")
+    assert output.startswith("xla ")
+    assert output.count("Linux alone, and this is win32") == 1
+    assert not list(tmp_path.iterdir())

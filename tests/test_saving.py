@@ -11,7 +11,6 @@ import table
 from forks import run_python
 from helpers import (
     BACKEND,
-    TESTS,
     apply,
     assert_close,
     assert_same_bits,
@@ -111,23 +110,6 @@ def test_backup_and_restore(tmp_path):
 
     run("interrupted", 1, delete_checkpoint=False)
     assert_same_bits(run("interrupted", 3), run("whole", 3))
-
-
-def test_a_file_of_format_1_resumes_on_any_backend_and_lowering(lowering):
-    """The file was written on TensorFlow's native lowering, from `first_epoch(elaborate_model())`."""
-    loaded, fresh = keras.models.load_model(TESTS / "saved" / "format_1.keras"), elaborate_model()
-    fresh.set_weights(list(np.load(TESTS / "saved" / "format_1_start.npz").values()))
-    fit(loaded, 2), fit(first_epoch(fresh), 2)
-    assert loaded.optimizer.lowering == lowering
-    assert_close(loaded.weights, snapshot(fresh.weights))
-
-
-def test_a_newer_format_is_refused():
-    optimizer = ox.SGD()
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        optimizer.load_state_dict({**optimizer.state_dict(), "format_version": 2})
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        optimizer.load_own_variables({"format_version": 2})
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda optimizer: pickle.loads(pickle.dumps(optimizer))])

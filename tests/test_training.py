@@ -3,8 +3,10 @@
 import keras
 import numpy as np
 import pytest
+import table
 from helpers import (
     BACKEND,
+    KERAS_VERSION,
     NATIVE,
     apply,
     assert_close,
@@ -148,6 +150,7 @@ def test_swap_ema_weights(swap_on_epoch, lowering):
     np.testing.assert_allclose(*losses, rtol=1e-4)
 
 
+@pytest.mark.skipif(KERAS_VERSION < (3, 15), reason="It is refused there.")
 def test_swap_ema_weights_leaves_a_group_without_an_average_alone():
     model, seen = small_model(), []
     model.compile(ox.SGD(0.1, use_ema=True, groups=[ox.Group("low", use_ema=False)]), "mse")
@@ -193,6 +196,7 @@ def test_overwrite_with_gradient(steps, lowering):
     assert_close(results[0], snapshot(results[1]))
 
 
+@pytest.mark.skipif(not hasattr(ox, "MultiOptimizer"), reason="This Keras has none.")
 def test_multi_optimizer(lowering, tmp_path):
     def train(library):
         choice = keras.optimizers.OptimizerMap(library.Adam(0.05), {".*head.*": library.SGD(0.1, 0.5)})
@@ -370,3 +374,32 @@ def test_manual_and_periodic_accumulation_do_not_mix():
     w = variable([0])
     with pytest.raises(ValueError, match="not both"):
         ox.SGD(gradient_accumulation_steps=2).accumulate([tensor([1], w)], [w])
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.parametrize("name", ["Nadam", "Muon"])
+def test_an_eager_loop_gives_the_same_bits_once_it_runs_as_a_graph(name, native, monkeypatch):
+    import tensorflow as tf
+
+    from keras_optx.backends import tf_graphs
+
+    def train():
+        variables, optimizer, _ = table.train(case, weights, gradients, ["float32"] * 5)
+        optimizer.beta_2 = optimizer.momentum = 0.5
+        for step in gradients[:2]:
+            apply(optimizer, step, variables)
+        return variables, optimizer
+
+    arguments = {"learning_rate": table.FALLING, "gradient_accumulation_steps": 2, "lazy": True}
+    case = table.Case(name, arguments, guards=(("ClipNorm", {"limit": 2.0, "order": 3}),))
+    weights, gradients = table.stream(sparse=table.SPARSE, steps=6)
+    expected, eager = train()
+    traces, trace = [], tf_graphs._trace
+    monkeypatch.setattr(tf_graphs, "EAGER_CALLS", 1)
+    monkeypatch.setattr(tf_graphs, "_trace", lambda *a, **k: traces.append(k["jit_compile"]) or trace(*a, **k))
+    variables, optimizer = train()
+    assert traces.count(False) == 1
+    gradients[0][3].indices[0] = -1
+    with pytest.raises(tf.errors.InvalidArgumentError, match="has index -1"):
+        apply(optimizer, gradients[0], variables)
+    assert_same_bits(snapshot(variables + optimizer.variables), snapshot(expected + eager.variables))

@@ -162,6 +162,11 @@ struct Team {
     if (offset < count) body(offset, static_cast<int>(count - offset) & (kLanes - 1));
   }
 
+  // For a pass that only reads, which the processor's own prefetching leaves waiting. Short rows lie far apart.
+  OPTX_INLINE void ReadAhead(const void* from, int64_t count) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + (count < 4096 ? 0 : 2048)));
+  }
+
   OPTX_INLINE double Total(const PowerSum<1>& sum) const { return sum.Total(); }
   OPTX_INLINE void StoreForRow(Element* to, Vector x) const { *to = x[0]; }
 };

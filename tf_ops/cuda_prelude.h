@@ -102,6 +102,8 @@ struct Team {
     for (int64_t i = threadIdx.x % kThreads * kLanesEach; i < count; i += kThreads * kLanesEach) body(i, kLanesEach);
   }
 
+  OPTX_INLINE void ReadAhead(const void*, int64_t) const {}
+
   // These two are for programs that work by rows, whose team is a warp.
 
   OPTX_INLINE double Total(const PowerSum<1>& sum) const {

@@ -130,7 +130,9 @@ class Backend(Placement, abc.ABC):
         if isinstance(variable, Remote):
             return np.asarray(variable)
         with self.eagerly():
-            return np.array(keras.ops.convert_to_numpy(self.read(variable)))
+            value = self.read(variable)
+            # Through Keras, TensorFlow 2.19 fails on a single bfloat16 number.
+            return np.array(value.numpy() if self.name == "tensorflow" else keras.ops.convert_to_numpy(value))
 
     @abc.abstractmethod
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
@@ -149,8 +151,8 @@ class Backend(Placement, abc.ABC):
     ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
         """The loss, the gradients of the scaled loss, and the variables that they are for."""
 
-    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
-        """A scope in which new variables are made where `variable` lives."""
+    def beside(self, variable: Variable, to_copy: bool = False) -> AbstractContextManager[Any]:
+        """A scope in which new variables are made where `variable` lives, and can start `to_copy` its value."""
         return self.eagerly()
 
     # Control.

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends import replicas, tf_internals
+from keras_optx.backends import replicas, tf_graphs
 from keras_optx.backends.base import Backend
 from keras_optx.backends.tf_placement import TensorFlowPlacement, inner
 from keras_optx.backends.types import Function, Rows, StepFunction, Tensor, Variable
@@ -122,11 +122,11 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
 
     def write(self, variable: Variable, value: Tensor) -> None:
         for copy in self.copies(variable):
-            copy.assign(value, read_value=False)
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value, validate_shape=True)
 
     def add(self, variable: Variable, increment: Tensor) -> None:
         for copy in self.copies(variable):
-            copy.assign_add(increment, read_value=False)
+            tf.raw_ops.AssignAddVariableOp(resource=copy.handle, value=tf.convert_to_tensor(increment, copy.dtype))
 
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if type(given) is tf.__internal__.EagerTensor:
@@ -174,8 +174,11 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         return [owner(resource) for resource in resources]
 
     @contextlib.contextmanager
-    def beside(self, variable: Variable) -> Iterator[None]:
-        with self.eagerly(), replicas.beside(inner(variable)):
+    def beside(self, variable: Variable, to_copy: bool = False) -> Iterator[None]:
+        # One that was made in the trace in progress gets its value when that ends, and so must its copy.
+        with self.eagerly():
+            must_wait = to_copy and not self.resource(variable).is_initialized()
+        with contextlib.nullcontext() if must_wait else self.eagerly(), replicas.beside(inner(variable)):
             yield
 
     def eagerly(self) -> AbstractContextManager[Any]:
@@ -196,19 +199,8 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
-        traced: list[Any] = []
-
-        def run(gradients: list[Any], scheduled: list[Tensor]) -> Any:
-            if self.in_xla():
-                return step(gradients, scheduled)
-            if not traced:
-                signature = [_signature(g) for g in gradients], [_signature(x) for x in scheduled]
-                function = tf.function(step, jit_compile=True, autograph=False)
-                traced.append(function.get_concrete_function(*signature))
-            flat = [part for g in gradients for part in (_padded(g) if isinstance(g, Rows) else (g,))]
-            return tf_internals.call_unchecked(traced[0], flat + scheduled)
-
-        return run
+        jitted = tf_graphs.under_xla(step)
+        return lambda gradients, scalars: (step if self.in_xla() else jitted)(gradients, scalars)
 
     def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
         def for_effect() -> None:
@@ -230,24 +222,3 @@ def _with_shape(x: Tensor, shape: tuple[int | None, ...], name: str) -> Tensor:
     if x.shape.is_subtype_of(tf.TensorShape(shape)):
         return x
     return tf.ensure_shape(x, shape, name="gradient_of_" + re.sub("[^A-Za-z0-9]", "_", name))
-
-
-def _signature(x: Tensor | Rows) -> Any:
-    if isinstance(x, Rows):
-        return Rows(tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, *x.values.shape[1:]], x.values.dtype))
-    return tf.TensorSpec(x.shape, x.dtype)
-
-
-def _padded(gradient: Rows) -> Rows:
-    """XLA compiles once for each size, so sizes are rounded up to a power of two with rows that it drops."""
-    indices, count = tf.cast(gradient.indices, tf.int64), gradient.indices.shape[0]
-    if count is None:
-        count = tf.size(indices)
-        sizes = tf.constant([1 << bits for bits in range(31)])
-        missing = tf.reduce_min(tf.where(sizes >= count, sizes, tf.int32.max)) - count
-    elif (missing := (1 << max(count - 1, 0).bit_length()) - count) == 0:
-        return Rows(indices, gradient.values)
-    other_axes = [[0, 0]] * (gradient.values.shape.rank - 1)
-    return Rows(
-        tf.pad(indices, [[0, missing]], constant_values=-1), tf.pad(gradient.values, [[0, missing], *other_axes])
-    )

@@ -1,10 +1,12 @@
 """Everything that this package knows about TensorFlow's private parts, in one place."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.values import PerReplica
+from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
 
@@ -32,3 +34,14 @@ def create_undistributed(next_creator: Any, **arguments: Any) -> tf.Variable:
 def call_unchecked(function: Any, tensors: list[tf.Tensor]) -> Any:
     """The public call checks each argument again, which takes longer than a small model's step."""
     return function._call_flat(tensors, function.captured_inputs)
+
+
+@contextlib.contextmanager
+def call_options(executor: str, config: Any) -> Iterator[None]:
+    """A scope in which this thread traces and calls functions for that executor and `ConfigProto`."""
+    eager = context.context()
+    usual, eager.function_call_options = eager.function_call_options, context.FunctionCallOptions(executor, config)
+    try:
+        yield
+    finally:
+        eager.function_call_options = usual

@@ -6,7 +6,7 @@
 import sys
 from collections.abc import Iterable
 
-from keras_optx.program import ROUNDINGS, Level, Program
+from keras_optx.program import ROUNDINGS, Level, Node, Program
 
 _CPP_TYPES = {"float32": "float", "float64": "double", "float16": "Float16", "bfloat16": "Bfloat16"}
 
@@ -81,18 +81,20 @@ def _bits(columns: Iterable[int]) -> str:
     return f"{sum(1 << column for column in columns)}ull"
 
 
+def _address(load: Node) -> str:
+    return f"{'g' if load.op == 'gradient' else f'c{load.argument}'} + start + i"
+
+
 def _define(program: Program, index: int) -> str:
     op, inputs, argument = program.nodes[index]
     if op == "constant":
         value = argument.hex()
     elif op == "scalar":
         value = f"scalars[{argument}]"
-    elif op == "gradient":
-        value = "Load(g + start + i, lanes)"
     elif op == "column" and program.per_row[argument]:
         value = f"Broadcast(c{argument}[row])"
-    elif op == "column":
-        value = f"Load(c{argument} + start + i, lanes)"
+    elif op in ("gradient", "column"):
+        value = f"Load({_address(program.nodes[index])}, lanes)"
     elif op == "row_mean":
         value = f"Broadcast(team.Total(sum{index}) / width)"
     else:
@@ -110,8 +112,10 @@ def _prepare(program: Program) -> list[str]:
 
 def _element_loop(program: Program, needs: Iterable[int], results: list[str]) -> list[str]:
     loads_first = sorted(program.ancestors(needs, Level.ELEMENT), key=lambda index: bool(program.nodes[index].inputs))
+    loads = [program.nodes[index] for index in loads_first if not program.nodes[index].inputs]
     return [
         "team.ForEachVector(width, [&]([[maybe_unused]] int64_t i, [[maybe_unused]] int lanes) OPTX_INLINE_LAMBDA {",
+        *(f"team.ReadAhead({_address(node)}, width);" for node in loads if not program.writes),
         *(_define(program, index) for index in loads_first),
         *results,
         "});",

@@ -38,7 +38,7 @@ def load(optimizer: Any, arrays: Any) -> None:
             resumes = optimizer.built or optimizer._state.continues(state)
         if resumes:
             return optimizer._state.restore(state, strict=False)
-    elif optimizer.built and stock.load_by_position(optimizer, len(names), lambda i: arrays[str(i)]):
+    elif optimizer.built and stock.load_by_position(optimizer, len(names), lambda i: np.asarray(arrays[str(i)])):
         return None
     warnings.warn(
         f"Skipping variable loading for optimizer '{optimizer.name}': the file holds no state that is known to be "
@@ -49,9 +49,9 @@ def load(optimizer: Any, arrays: Any) -> None:
 
 def _read(arrays: Any) -> State:
     def get(name: str | list[str]) -> Any:
-        return blocks.Blocks(arrays, name) if isinstance(name, list) else arrays[name]
+        return blocks.Blocks(arrays, name) if isinstance(name, list) else np.asarray(arrays[name])
 
-    checks.check_version(int(arrays["format_version"]), FORMAT_VERSION)
+    checks.check_version(int(np.asarray(arrays["format_version"])), FORMAT_VERSION)
     header = np.asarray(arrays["header"])
     if header.nbytes > MAX_HEADER_BYTES:
         raise ValueError(f"The saved optimizer state has a header of more than {MAX_HEADER_BYTES} bytes.")

@@ -1,0 +1,122 @@
+"""Files that releases have written, which every later one must resume from; and SavedModels."""
+
+import keras
+import numpy as np
+import pytest
+from forks import run_python
+from helpers import BACKEND, KERAS_VERSION, TESTS, assert_close, fit, small_model, snapshot
+from test_saving import elaborate_model, first_epoch
+
+import keras_optx as ox
+
+SAVED = TESTS / "saved"
+on_tensorflow = pytest.mark.only("tensorflow")
+written_by_keras_3_16 = pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="An older Keras cannot read its layers.")
+
+
+def model_with_later_state():
+    """It has a slot with one number for each variable, one that copies the weights, and bfloat16 ones."""
+    model = small_model()
+    groups = [ox.Group("bias", slot_dtype="bfloat16")]
+    model.compile(ox.Lookahead(ox.NovoGrad(0.02, groups=groups, seed=3), 2), "mse")
+    return model
+
+
+def module_with_a_train_step():
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.w, module.optimizer = tf.Variable([1.0]), ox.SGD(0.25, momentum=0.5, clipnorm=2.0)
+    module.step = tf.function(lambda g: module.optimizer.apply([g], [module.w]))
+    module.step.get_concrete_function(tf.ones(1))
+    return module
+
+
+@written_by_keras_3_16
+def test_files_of_format_1_resume_on_any_backend_and_lowering(lowering):
+    """They were written on TensorFlow's native lowering, from `first_epoch(elaborate_model())`."""
+    loaded, fresh = [keras.models.load_model(SAVED / "format_1.keras"), elaborate_model()], elaborate_model()
+    loaded[1].load_weights(SAVED / "format_1.weights.h5")
+    if lowering.startswith("native") and BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        loaded.append(model := elaborate_model())
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(str(SAVED / "format_1_checkpoint"))
+    fresh.set_weights(list(np.load(SAVED / "format_1_start.npz").values()))
+    fit(first_epoch(fresh), 2)
+    for model in loaded:
+        fit(model, 2)
+        assert model.optimizer.lowering == lowering
+        assert_close(model.weights, snapshot(fresh.weights))
+
+
+@written_by_keras_3_16
+def test_a_file_with_the_later_kinds_of_state_resumes():
+    """It was written after an epoch of `model_with_later_state()`. The other file has the weights two epochs on."""
+    loaded = keras.models.load_model(SAVED / "format_1_lookahead.keras")
+    fit(loaded, 2)
+    assert_close(loaded.weights, np.load(SAVED / "format_1_lookahead_end.npz").values())
+
+
+def test_a_file_of_a_newer_format_is_refused(tmp_path):
+    import h5py
+
+    model, path = elaborate_model(), tmp_path / "newer.weights.h5"
+    path.write_bytes((SAVED / "format_1.weights.h5").read_bytes())
+    with h5py.File(path, "r+") as file:
+        file["optimizer/vars/format_version"][()] = 2
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        model.load_weights(path)
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        model.optimizer.load_state_dict({**model.optimizer.state_dict(), "format_version": 2})
+
+
+TWO_STEPS = """
+    for path in sys.argv[1:]:
+        module = tf.saved_model.load(path)
+        module.step(tf.ones(1)), module.step(tf.ones(1))
+        print(module.w.numpy())
+"""
+
+
+def _op_types(folder):
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    return {node.op for function in graph.library.function for node in function.node_def}
+
+
+@on_tensorflow
+def test_a_saved_train_step_runs_in_a_fresh_process_after_load_ops(native, tmp_path):
+    import tensorflow as tf
+
+    tf.saved_model.save(module_with_a_train_step(), str(tmp_path))
+    folders = [tmp_path, SAVED / "train_step"][: 1 + (KERAS_VERSION >= (3, 16))]
+    assert all("OptxPass" in _op_types(folder) for folder in folders)
+    start = """
+    import sys, tensorflow as tf, keras_optx
+    keras_optx.load_ops()"""
+    assert run_python(start + TWO_STEPS, *folders) == "[0.375]\n" * len(folders)
+
+
+@on_tensorflow
+def test_a_portable_train_step_and_an_export_need_nothing_of_ours(tmp_path, monkeypatch):
+    import tensorflow as tf
+
+    model = small_model()
+    model.compile(ox.Adam(), "mse")
+    fit(model)
+    assert model.optimizer.lowering.startswith("native")
+    model.export(tmp_path / "exported", verbose=False)
+    monkeypatch.setenv("KERAS_OPTX_LOWERING", "portable")
+    tf.saved_model.save(module_with_a_train_step(), str(tmp_path / "step"))
+    for name in ("exported", "step"):
+        assert _op_types(tmp_path / name)
+        assert not [op for op in _op_types(tmp_path / name) if op.startswith("Optx")]
+    start = """
+    import sys, tensorflow as tf
+    sys.modules["keras_optx"] = None
+    exported = tf.saved_model.load(sys.argv.pop())
+    print(exported.serve(tf.ones((1, 4))).numpy().round(4))"""
+    expected = f"{model(np.ones((1, 4))).numpy().round(4)}\n[0.375]\n"
+    assert run_python(start + TWO_STEPS, tmp_path / "step", tmp_path / "exported") == expected
