@@ -21,10 +21,6 @@ from keras_optx.rules import (
 )
 
 
-def _rms(x: Value) -> Value:
-    return sqrt(mean(x * x))
-
-
 @keras.saving.register_keras_serializable("keras_optx")
 class Adafactor(Optimizer):
     """Keeps the second moment of a matrix as one number for each row and one for each column.
@@ -57,14 +53,17 @@ class Adafactor(Optimizer):
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
-        square, decay = g * g + h.epsilon_1, 1 - h.t**h.beta_2_decay
+        square, decay = g * g, 1 - h.t**h.beta_2_decay
         if h.factored:
-            rows = state.row_velocity = moving_average(state.row_velocity, mean(square, -1), decay)
-            columns = state.column_velocity = moving_average(state.column_velocity, mean(square, -2), decay)
+            rows = state.row_velocity = moving_average(state.row_velocity, mean(square, -1) + h.epsilon_1, decay)
+            columns = moving_average(state.column_velocity, mean(square, -2) + h.epsilon_1, decay)
+            state.column_velocity = columns
             # Root by root, since the product of an idle row's and an idle column's would underflow.
             u = g * (sqrt(mean(rows, -2)) / sqrt(rows)) * columns**-0.5
+            u_square = mean(square / columns, -1) / rows * mean(rows, -2)  # By rows, so that `u` is never stored.
         else:
-            state.velocity = moving_average(state.velocity, square, decay)
+            state.velocity = moving_average(state.velocity, square + h.epsilon_1, decay)
             u = g / sqrt(state.velocity)
-        rate = minimum(h.learning_rate, h.t**-0.5) * maximum(h.epsilon_2, _rms(w))
-        return rate / maximum(1.0, _rms(u) / h.clip_threshold) * u
+            u_square = u * u
+        rate = minimum(h.learning_rate, h.t**-0.5) * maximum(h.epsilon_2, sqrt(mean(w * w)))
+        return rate / maximum(1.0, sqrt(mean(u_square)) / h.clip_threshold) * u
