@@ -1,5 +1,7 @@
 """Arrays in Keras's weight files. One that servers hold is kept in blocks, so no worker needs room for all of it."""
 
+import contextlib
+import contextvars
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,11 +9,23 @@ import numpy as np
 
 from keras_optx.backends import Remote, Variable, backend
 
+_leaves_out_remote = contextvars.ContextVar("leaves_out_remote", default=False)
+
+
+@contextlib.contextmanager
+def leaving_out_remote() -> Iterator[None]:
+    """For a worker that only goes through the motions of saving."""
+    token = _leaves_out_remote.set(True)
+    try:
+        yield
+    finally:
+        _leaves_out_remote.reset(token)
+
 
 def pieces(source: Any) -> Iterator[Any]:
     """What to save of a variable or an array."""
     if isinstance(source, Remote):
-        return (source.read_rows(block) for block in source.blocks())
+        return (source.read_rows(block) for block in ([] if _leaves_out_remote.get() else source.blocks()))
     return iter([backend.to_numpy(source) if backend.is_variable(source) else source])
 
 

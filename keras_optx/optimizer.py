@@ -111,6 +111,8 @@ class Optimizer(keras.optimizers.Optimizer):
         values = {**locals(), **kwargs}
         specs = {"learning_rate": Number(), **self._declared_settings()}
         values = {name: spec.default for name, spec in specs.items()} | values
+        if missing := [name for name in specs if values[name] is hyperparameters.REQUIRED]:
+            raise TypeError(f"{type(self).__name__} declares `{missing[0]}` without a default, and was given none.")
         guards = _checked_list(guards, Guard, "guards")
         if len(guards) > MAX_GUARDS:
             raise ValueError(f"Argument `guards` may hold at most {MAX_GUARDS}. Received {len(guards)}.")

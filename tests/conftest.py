@@ -1,4 +1,5 @@
 import os
+import socket
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Most of the suite's time would go in LLVM, optimizing steps that run a few times on a few numbers.
@@ -48,3 +49,16 @@ def scaling(request):
     """A function that wraps an optimizer in loss scaling, or does not."""
     wrapper = {"keras-scaling": keras.optimizers, "our-scaling": ox}.get(request.param)
     return (lambda inner: wrapper.LossScaleOptimizer(inner, 8.0, 2)) if wrapper else lambda inner: inner
+
+
+@pytest.fixture(scope="module")
+def servers():
+    """The addresses of two table servers, which run in this process."""
+    from keras_optx.remote import server
+
+    running = {}
+    while len(running) < 2:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        running[f"127.0.0.1:{port}"] = server.start("127.0.0.1", port)
+    yield list(running)

@@ -65,7 +65,7 @@ def test_d3_a_shape_that_is_known_only_at_run_time(lowering):
     assert_same_bits(snapshot(variables + optimizer.variables), before)
 
 
-@pytest.mark.parametrize("rate", [1, 0, np.float32(0.1), np.array(0.5), lambda: 0.25], ids=repr)
+@pytest.mark.parametrize("rate", [1, 0, np.float32(0.1), np.array(0.5), lambda: 0.25], ids=range(5))
 def test_d4_any_number_is_a_learning_rate(rate):
     w = variable([0])
     apply(ox.SGD(rate), [[1]], [w])

@@ -15,22 +15,6 @@ import keras_optx as ox
 pytestmark = pytest.mark.only("tensorflow")
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@pytest.fixture(scope="module")
-def servers():
-    from keras_optx.remote import server
-
-    running = {}
-    while len(running) < 2:
-        port = _free_port()
-        running[f"127.0.0.1:{port}"] = server.start("127.0.0.1", port)
-    yield list(running)
-
-
 def _table(values, servers):
     layer = ox.distribute.RemoteEmbedding(*values.shape, servers=servers)
     layer.set_weights([values])
@@ -66,6 +50,17 @@ def test_a_batch_larger_than_one_request(servers, native):
         apply(optimizer, [table.Sparse(rows, np.ones((len(rows), 600)))], [remote])
         weights[0][rows] -= 1
     assert_close([remote], weights)
+
+
+def test_servers_go_on_past_the_point_at_which_an_eager_loop_becomes_a_graph(servers, native):
+    case = table.Case("LazyAdam", {**table.RATE, "clipnorm": 1.0})
+    weights, gradients = table.stream([(11, 3)], [0], steps=25)
+    remote = _table(weights[0], servers)
+    optimizer, reference = case.optimizer([remote]), case.reference(weights)
+    for step in gradients:
+        apply(optimizer, step, [remote])
+        reference.apply(step)
+    assert_close([remote], reference.weights)
 
 
 def test_a_tf_checkpoint_holds_the_table_and_its_slots(servers, native, tmp_path):

@@ -123,10 +123,17 @@ def test_fit_matches_one_device_and_resumes(strategy, tmp_path):
 
 @pytest.mark.parametrize(
     ("which", "layer", "arguments"),
-    [("strategy", None, {}), ("strategy", "ShardedEmbedding", {"shards": 2}), ("central", None, {})],
-    ids=["all-reduce", "hybrid", "central-storage"],
+    [
+        ("strategy", None, {}),
+        ("strategy", "ShardedEmbedding", {"shards": 2}),
+        ("strategy", "RemoteEmbedding", {}),
+        ("central", None, {}),
+    ],
+    ids=["all-reduce", "hybrid", "hybrid-with-servers", "central-storage"],
 )
 def test_fit_with_every_feature_matches_one_device(which, layer, arguments, on_one_device, native, request):
+    if layer == "RemoteEmbedding":
+        arguments = {"servers": request.getfixturevalue("servers")}
     with request.getfixturevalue(which).scope():
         model = recommender.model(getattr(ox.distribute, layer) if layer else keras.layers.Embedding, **arguments)
     recommender.fit(model)
@@ -134,7 +141,7 @@ def test_fit_with_every_feature_matches_one_device(which, layer, arguments, on_o
         np.testing.assert_allclose(actual, expected, atol=2e-5)
     assert model.optimizer.stats() == pytest.approx(on_one_device.optimizer.stats(), rel=1e-4)
     _assert_replicas_agree(model.weights + model.optimizer.variables)
-    if layer:
+    if layer == "ShardedEmbedding":
         of_table = [v for v in model.weights + model.optimizer.variables if "embeddings" in v.path]
         assert len(of_table) == 2 * 6
         assert not any(hasattr(v.value, "values") for v in of_table)

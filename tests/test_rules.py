@@ -141,6 +141,15 @@ def test_bad_declarations_are_refused_with_the_class(attributes, complaint):
         _class_with(lambda g, w, state, h: g, **attributes)
 
 
+def test_a_hyperparameter_without_a_default_must_be_given():
+    def forgetful(self):
+        ox.Optimizer.__init__(self)
+
+    for attributes in ({}, {"__init__": forgetful}):
+        with pytest.raises(TypeError, match="beta"):
+            _class_with(lambda g, w, state, h: g, beta=rules.Number(), **attributes)()
+
+
 def test_our_optimizers_import_only_what_is_public():
     imported = {
         (node.module, alias.name)

@@ -386,8 +386,10 @@ def test_an_eager_loop_gives_the_same_bits_once_it_runs_as_a_graph(name, native,
     def train():
         variables, optimizer, _ = table.train(case, weights, gradients, ["float32"] * 5)
         optimizer.beta_2 = optimizer.momentum = 0.5
-        for step in gradients[:2]:
-            apply(optimizer, step, variables)
+        with tf.GradientTape() as tape:  # Some loops step inside it.
+            tape.watch([v.value for v in variables])
+            for step in gradients[:2]:
+                apply(optimizer, step, variables)
         return variables, optimizer
 
     arguments = {"learning_rate": table.FALLING, "gradient_accumulation_steps": 2, "lazy": True}

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_optx import keras_internals
+from keras_optx import blocks, keras_internals
 from keras_optx.backends import Copies, replicas
 
 _SUFFIX = ".weights.h5"
@@ -24,10 +24,13 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
     if not path.name.endswith(_SUFFIX):
         raise ValueError(f"Argument `path` must end in `{_SUFFIX}`. Received: path={str(path)!r}")
     with keras_internals.strategy_scope(model):
-        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as aside:
-            model.save_weights(Path(aside, path.name))
-            if replicas.is_first_worker():
+        if replicas.is_first_worker():
+            with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as aside:
+                model.save_weights(Path(aside, path.name))
                 Path(aside, path.name).replace(path)
+        else:
+            with tempfile.TemporaryDirectory() as discarded, blocks.leaving_out_remote():
+                model.save_weights(Path(discarded, path.name))
         replicas.from_first([tf.zeros(())])  # So that any worker may read it next.
 
 

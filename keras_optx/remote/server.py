@@ -69,7 +69,7 @@ class Shards:
             gradients = [Rows(tf.constant(np.concatenate(indices)), tf.constant(np.concatenate(values)))]
         step = self._step(program, tuple(columns), visit, mark_column)
         norms = step(gradients, [tf.constant(scalar, tf.float64) for scalar in scalars])
-        return np.array(norms, np.float64).tobytes()
+        return np.array(norms or [], np.float64).tobytes()
 
     def _plan(self, program: str, columns: Sequence[int], visit: str, mark_column: int) -> Any:
         variables = [self._column(column) for column in columns]
@@ -83,7 +83,8 @@ class Shards:
                 with chosen.checked(gradients, [target] * len(gradients)) as checked:
                     return run(checked, scalars)
 
-            return chosen.compile(step, variables)
+            # This runs on one of the threads that execute graphs, so a graph of the native step could wait for itself.
+            return chosen.compile(step, variables) if chosen.name == backend.portable_name else step
 
         return lowering.lower(build, variables[:1])
 
