@@ -139,10 +139,10 @@ SUITES = {
         _catalogue("2", "Ftrl ScheduleFreeAdamW *AdaBound *RAdam *AdaBelief *Yogi"),
         _catalogue("3", "*AMSGrad *AMSBound *AdEMAMix *Lookahead") + _catalogue("4", "*Adan"),
         _catalogue("2-4", "Lamb") + _catalogue("1-2", "*LARS") + _catalogue("1-1", "*NovoGrad"),
-        [
-            *_rows("Adafactor", "resnet50", "optx:Adafactor:graph", ("Keras", "keras:Adafactor:graph")),
-            *_rows("Muon", "resnet50", "optx:Muon:graph", ("Keras", "keras:Muon:graph")),
-        ],
+        *(
+            _rows(name, "resnet50", f"optx:{name}:graph", ("Keras", f"keras:{name}:graph"))
+            for name in ("Adafactor", "Muon")
+        ),
     ],
     "rules": [
         _rows("a user's Adam, resnet50", "resnet50", "optx:own:graph", ("ours", "optx:adam:graph", 1 / 1.05)),

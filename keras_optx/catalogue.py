@@ -56,6 +56,8 @@ def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
     if not _is_stock(optimizer):
         twins = [cls.__name__ for cls in BY_NAME.values() if hasattr(keras.optimizers, cls.__name__)]
         raise ValueError(f"Argument `optimizer` must be Keras's own {', '.join(twins)}. Received: {optimizer!r}")
+    if type(optimizer).__name__ == "Muon" and not hasattr(optimizer, "rms_rate"):
+        raise ValueError("This Keras's `Muon` computes something else than ours, which is that of later releases.")
     ours = BY_NAME[type(optimizer).__name__.lower()](**keras_internals.stock_arguments(optimizer))
     keys, names = keras_internals.stock_exclusions(optimizer)
     if keys or names:

@@ -35,6 +35,11 @@ class Sparse(NamedTuple):
         return total
 
 
+def has_twin(name):
+    """An older Keras lacks some classes, and has another Muon."""
+    return hasattr(keras.optimizers, name) and (name != "Muon" or KERAS_VERSION >= (3, 15))
+
+
 def variable(value, dtype="float32", name=None):
     return keras.Variable(np.asarray(value, dtype), dtype=dtype, name=name)
 

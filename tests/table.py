@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-from helpers import Sparse, apply, variable
+from helpers import Sparse, apply, has_twin, variable
 from reference import Reference
 
 import keras_optx as ox
@@ -71,7 +71,7 @@ STOCK = [
     Case("AdamW", {**RATE, "weight_decay": 0.2, "global_clipnorm": 2.0, "use_ema": True, "ema_momentum": 0.8}),
 ]
 
-STOCK = [case for case in STOCK if hasattr(keras.optimizers, case.name)]  # An older one lacks some.
+STOCK = [case for case in STOCK if has_twin(case.name)]
 
 OURS = [
     Case("SGD", {"learning_rate": FALLING, "momentum": 0.9, "momentum_mode": "gradient", "l2": 0.1}),

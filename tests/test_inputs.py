@@ -6,12 +6,12 @@ import math
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, apply, assert_close, assert_same_bits, snapshot, tensor, variable
+from helpers import BACKEND, apply, assert_close, assert_same_bits, has_twin, snapshot, tensor, variable
 
 import keras_optx as ox
 from keras_optx.catalogue import BY_NAME
 
-TWINS = [cls for cls in BY_NAME.values() if hasattr(keras.optimizers, cls.__name__)]
+TWINS = [cls for cls in BY_NAME.values() if has_twin(cls.__name__)]
 
 
 @pytest.mark.parametrize(
