@@ -44,17 +44,18 @@ def table_step(optimizer, **how):
 
 def short_life():
     """Long enough for an eager loop to trace its step."""
-    variables, optimizer = [keras.Variable(np.zeros(1 << 16, "float32"))], ox.Adam()
+    variables, optimizer = [keras.Variable(np.zeros(1 << 16, "float32"), name="w")], ox.Adam()
     for _ in range(22):
         optimizer.apply([keras.ops.ones(1 << 16)], variables)
     del variables, optimizer
-    gc.collect(1)
+    gc.collect()
 
 
 def main():
     print("| Step | Steps | Peak above the start, MiB |\n|---|--:|--:|")
     for mode in ("graph", "eager"):
         report(f"AdamW + clip + average, 6 tensors, {mode}", steps.keras_step("tiny", "full", "optx", mode), 100_000)
+    gc.freeze()  # So that collecting after each one is quick.
     report("Creating, stepping and dropping an Adam with 0.5 MiB of slots", short_life, 1000)
     report("AdamW + clip + average, bert", steps.keras_step("bert", "full", "optx", "graph"), 10)
     for name, make in TABLE_RECIPES.items():

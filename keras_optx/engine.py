@@ -155,6 +155,7 @@ class Engine:
         self.lowering_name = plan.lowering_name
 
     def _plan(self, action: Action, entries: Sequence[Entry], kinds: Sequence[int], is_scaled: bool) -> Plan:
+        backend.check_context(self.iterations, [entry.variable for entry in entries])
         recipe = self.roster.recipe
         members = [
             Member(entry, recipe(entry, kind == gradients.SPARSE, kind == gradients.HALF))

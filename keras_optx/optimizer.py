@@ -127,7 +127,8 @@ class Optimizer(keras.optimizers.Optimizer):
                 f"Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set. Received: {received}"
             )
         unknown = {key: value for key, value in kwargs.items() if key not in specs}
-        super().__init__(_keras_rate(settings.get(0, "learning_rate")), name=name, **unknown)
+        with backend.recurring_names():
+            super().__init__(_keras_rate(settings.get(0, "learning_rate")), name=name, **unknown)
 
         # Plain objects, so that neither Keras nor TensorFlow walks into them when saving.
         self._engine = Engine(self, settings, tuple(guards))

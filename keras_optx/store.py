@@ -177,7 +177,7 @@ class Store:
         self, name: str, shape: Sequence[int], dtype: str, beside: Any = None, **arguments: Any
     ) -> keras.Variable:
         arguments = {"initializer": "zeros", **keras_internals.layout_like(None, len(shape)), **arguments}
-        with beside or backend.beside(self._home), keras.name_scope(self._scope_name):
+        with beside or backend.beside(self._home), keras.name_scope(self._scope_name), backend.recurring_names():
             return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
 
 

@@ -69,6 +69,13 @@ def _all_reduce(strategy):
     with _reporting_error("stock-scaling"):
         _one_number(strategy, lambda: keras.optimizers.LossScaleOptimizer(ox.SGD()), [(1, 1)])
 
+    with _reporting_error("unmirrored"):
+        outside = keras.Variable([0.0])
+        with strategy.scope():
+            variables, optimizer = [keras.Variable([0.0]), outside], ox.SGD()
+            optimizer.build(variables)
+        tf.function(lambda: strategy.run(lambda: optimizer.apply([tf.ones(1)] * 2, variables)), autograph=False)()
+
     with strategy.scope():
         model = recommender.model()
         with _reporting_error("sharded"):

@@ -12,6 +12,8 @@ from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent
 FLAGS = "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+# Under these checks, g++ cannot evaluate the constants in TensorFlow's headers. A null pointer still crashes.
+NOT_FOR_TENSORFLOW = "-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute"
 EVERYTHING = [*(str(TESTS / f"test_{name}.py") for name in ("conformance", "sparse", "half", "fuzz", "cuda", "native"))]
 
 
@@ -19,9 +21,10 @@ def environment():
     # The runtime has to be loaded before Python's first allocation, and the C++ library before its first exception.
     names = ("libasan.so", "libstdc++.so")
     paths = [subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip() for name in names]
+    backend = os.environ.get("KERAS_BACKEND", "torch")
     return {
-        "KERAS_BACKEND": os.environ.get("KERAS_BACKEND", "torch"),
-        "CXX": f"env -u LD_PRELOAD g++ {FLAGS}",
+        "KERAS_BACKEND": backend,
+        "CXX": f"env -u LD_PRELOAD g++ {FLAGS} {NOT_FOR_TENSORFLOW if backend == 'tensorflow' else ''}",
         "LD_PRELOAD": " ".join(paths),
         # Python leaks by design, and the frameworks' own allocations are not ours to judge.
         "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0",

@@ -103,6 +103,14 @@ def test_a_dropped_optimizer_and_its_slots_are_freed(lowering):
     assert [reference() for reference in references] == [None] * len(references)
 
 
+@pytest.mark.only("tensorflow")
+def test_new_optimizers_give_tensorflow_no_new_names_to_remember():
+    w, first, second = variable(np.ones(3)), ox.Adam(), ox.Adam()
+    first.build([w]), second.build([w])
+    assert [v.value.name for v in first.variables] == [v.value.name for v in second.variables]
+    assert all(v.path.startswith(f"{second.name}/") for v in second.variables)
+
+
 def _long_rule(length):
     def rule(g, w, state, h):
         for _ in range(length):

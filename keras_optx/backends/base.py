@@ -155,6 +155,10 @@ class Backend(Placement, abc.ABC):
         """A scope in which new variables are made where `variable` lives, and can start `to_copy` its value."""
         return self.eagerly()
 
+    def recurring_names(self) -> AbstractContextManager[Any]:
+        """A scope in which the framework's own names for new variables leave out the optimizer's, which is unique."""
+        return contextlib.nullcontext()
+
     # Control.
 
     def eagerly(self) -> AbstractContextManager[Any]:

@@ -181,6 +181,10 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         with contextlib.nullcontext() if must_wait else self.eagerly(), replicas.beside(inner(variable)):
             yield
 
+    def recurring_names(self) -> AbstractContextManager[Any]:
+        # TensorFlow keeps a kernel of some 100 KiB for each name that it has ever seen. The slash drops the scope.
+        return tf.variable_creator_scope(lambda create, **given: create(**{**given, "name": f"{given['name']}/"}))
+
     def eagerly(self) -> AbstractContextManager[Any]:
         return tf.init_scope()
 
