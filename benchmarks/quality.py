@@ -1,7 +1,7 @@
 """Trains a small transformer on real text with each optimizer, and draws the loss curves: `quality.py [PICTURE]`.
 
 The text is the part of Python's reference manual that every Python ships, for `help()`; it is the Python Software
-Foundation's. The rates are not tuned, so this shows that each optimizer learns, and not which is best.
+Foundation's. The rates are not tuned, so this is no ranking.
 """
 
 import os
