@@ -195,7 +195,7 @@ def broadcast(variables: Sequence[tf.Variable]) -> None:
 
 def scope_of(variable: tf.Variable) -> Any:
     """That of the variable's strategy, unless there is none or we are in it."""
-    strategy = getattr(variable, "distribute_strategy", None) or getattr(variable, "_distribute_strategy", None)
+    strategy = tf_internals.strategy_of(variable)
     return strategy.scope() if strategy and not tf.distribute.has_strategy() else contextlib.nullcontext()
 
 

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends import replicas, tf_graphs
+from keras_optx.backends import replicas, tf_graphs, tf_internals
 from keras_optx.backends.base import Backend
 from keras_optx.backends.tf_placement import TensorFlowPlacement, inner
 from keras_optx.backends.types import Function, Rows, StepFunction, Tensor, Variable
@@ -144,8 +144,7 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
             given = tf.convert_to_tensor(given, dtype_hint=dtype)
         return _with_shape(self.cast(given, dtype), shape, name)
 
-    def shape_of(self, x: Tensor) -> tuple[int | None, ...]:
-        return x._shape_tuple()  # Many times faster than going through a `TensorShape`.
+    shape_of = staticmethod(tf_internals.shape_of)
 
     def differentiate(
         self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None, scale: Callable[[Tensor], Tensor]

@@ -22,6 +22,14 @@ def unwrapped(variable: tf.Variable) -> tf.Variable:
     return variable
 
 
+def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy | None:
+    return getattr(variable, "distribute_strategy", None) or getattr(variable, "_distribute_strategy", None)
+
+
+def shape_of(x: tf.Tensor) -> tuple[int | None, ...]:
+    return x._shape_tuple()  # Many times faster than going through a `TensorShape`.
+
+
 def per_replica(values: Sequence[Any]) -> Any:
     return PerReplica(values)
 
