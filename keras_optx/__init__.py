@@ -1,13 +1,13 @@
 """Fused optimizers for Keras 3."""
 
 import contextlib
+import sys
 
 from keras.optimizers import serialize
 
-from keras_optx import callbacks, compat, guards, rules, schedules, testing
+from keras_optx import _moved, callbacks, compat, guards, rules, schedules, testing
 from keras_optx.backends import backend as _backend
 from keras_optx.catalogue import create, deserialize, from_keras, get
-from keras_optx.groups import Group, layerwise_decay
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.lowering import load_ops, set_lowering
 from keras_optx.native.toolchain import NativeUnavailableError
@@ -40,6 +40,7 @@ from keras_optx.optimizers import (
     ScheduleFreeAdamW,
     Yogi,
 )
+from keras_optx.settings.groups import Group, layerwise_decay
 from keras_optx.wrapper import Wrapper
 
 with contextlib.suppress(ImportError):  # They work with our optimizers as they are. An older Keras has neither.
@@ -48,6 +49,8 @@ with contextlib.suppress(ImportError):  # They work with our optimizers as they 
 
 if _backend.name == "tensorflow":
     from keras_optx import distribute as distribute
+
+_moved.add_old_names(sys.modules[__name__])
 
 __version__ = "0.1.0"
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import keras
 
-from keras_optx import keras_internals, reports
-from keras_optx.groups import Group
-from keras_optx.hyperparameters import check_integer
+from keras_optx.backends import keras_internals
+from keras_optx.engine import reports
 from keras_optx.optimizer import Optimizer
-from keras_optx.store import sizes_in_listing
+from keras_optx.settings.groups import Group
+from keras_optx.settings.hyperparameters import check_integer
+from keras_optx.state.store import sizes_in_listing
 
 __all__ = ["LogStats", "Unfreeze"]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import keras
 
-from keras_optx import keras_internals, optimizers
+from keras_optx import optimizers
+from keras_optx.backends import keras_internals
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.optimizer import Optimizer
 from keras_optx.saving import stock

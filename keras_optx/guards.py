@@ -18,9 +18,9 @@ from typing import Any, NoReturn, Protocol
 import keras
 import numpy as np
 
-from keras_optx import hyperparameters
-from keras_optx.expression import Operand, Value, either, limit, minimum, one_minus_power, sqrt, where
-from keras_optx.hyperparameters import Choice, Flag, Number, check_integer
+from keras_optx.ir.expression import Operand, Value, either, limit, minimum, one_minus_power, sqrt, where
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.hyperparameters import Choice, Flag, Number, check_integer
 
 __all__ = [
     "ClipMoment",

@@ -6,12 +6,13 @@ from typing import Any
 
 import keras
 
-from keras_optx import hyperparameters, loops
 from keras_optx.backends import Copies, Rows, Tensor, Variable, backend
-from keras_optx.engine import Gathered
-from keras_optx.exclusive import exclusive
+from keras_optx.engine import loops
+from keras_optx.engine.engine import Gathered
+from keras_optx.engine.exclusive import exclusive
+from keras_optx.engine.roster import as_list
 from keras_optx.optimizer import Optimizer
-from keras_optx.roster import as_list
+from keras_optx.settings import hyperparameters
 from keras_optx.step.plan import Action
 
 _INITIAL_SCALE = hyperparameters.Number("(0, inf)", fixed=True)

@@ -6,23 +6,25 @@ from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_optx import averaging, declarations, hyperparameters, keras_internals, loops, reports, summary
-from keras_optx.backends import Tensor, Variable, backend
-from keras_optx.engine import Engine
-from keras_optx.exclusive import exclusive
-from keras_optx.expression import Column, Value
-from keras_optx.groups import Group, Groups
+from keras_optx.backends import Tensor, Variable, backend, keras_internals
+from keras_optx.engine import averaging, loops, reports, summary
+from keras_optx.engine.engine import Engine
+from keras_optx.engine.exclusive import exclusive
+from keras_optx.engine.roster import Exclusions, as_list, checked_variables
 from keras_optx.guards import MAX_GUARDS, Guard
-from keras_optx.hyperparameters import Choice, ClipLimit, Flag, Integer, LossScale, Number, Period
-from keras_optx.names import ACCUMULATOR, CLIPS, guard_name
-from keras_optx.roster import Exclusions, as_list, checked_variables
+from keras_optx.ir.expression import Column, Value
 from keras_optx.saving import configs, weight_files
 from keras_optx.saving.state import StateIO
-from keras_optx.selection import Selection
-from keras_optx.settings import Settings
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.groups import Group, Groups
+from keras_optx.settings.hyperparameters import Choice, ClipLimit, Flag, Integer, LossScale, Number, Period
+from keras_optx.settings.selection import Selection
+from keras_optx.settings.values import Settings
+from keras_optx.state.names import ACCUMULATOR, CLIPS, guard_name
+from keras_optx.state.store import Entry
+from keras_optx.step import declarations
 from keras_optx.step.plan import Action
 from keras_optx.step.rule import Hyperparameters, Slots
-from keras_optx.store import Entry
 
 
 class Optimizer(keras.optimizers.Optimizer):

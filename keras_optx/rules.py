@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras_optx import expression, hyperparameters
 from keras_optx.backends import Tensor, Variable, backend
-from keras_optx.expression import (
+from keras_optx.ir import expression
+from keras_optx.ir.expression import (
     WEIGHT,
     Column,
     Operand,
@@ -29,8 +29,9 @@ from keras_optx.expression import (
     tanh,
     where,
 )
-from keras_optx.hyperparameters import Choice, Constant, Epsilon, Flag, Integer, Number, Patterns
-from keras_optx.selection import path_of
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.hyperparameters import Choice, Constant, Epsilon, Flag, Integer, Number, Patterns
+from keras_optx.settings.selection import path_of
 from keras_optx.step import rule
 from keras_optx.step.rule import Hyperparameters, RuleError, Slots
 

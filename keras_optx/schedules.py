@@ -12,9 +12,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_optx import hyperparameters
 from keras_optx.backends import Tensor
-from keras_optx.hyperparameters import Choice, Number, Schedule, check_integer
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.hyperparameters import Choice, Number, Schedule, check_integer
 
 __all__ = ["Cyclical", "Join", "MilestoneDecay", "OneCycle", "StepDecay", "Warmup", "WarmupStableDecay"]
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from keras_optx import lowering
 from keras_optx.backends import backend
-from keras_optx.groups import Group
 from keras_optx.guards import SkipNonFinite
 from keras_optx.optimizer import Optimizer
+from keras_optx.settings.groups import Group
 
 __all__ = ["check_optimizer"]
 

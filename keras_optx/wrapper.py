@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 
-from keras_optx import declarations, reports
 from keras_optx.backends import Variable
-from keras_optx.expression import Value
-from keras_optx.hyperparameters import Setting
+from keras_optx.engine import reports
+from keras_optx.ir.expression import Value
 from keras_optx.optimizer import Optimizer
+from keras_optx.settings.hyperparameters import Setting
+from keras_optx.step import declarations
 from keras_optx.step.rule import Hyperparameters, Slots
 
 

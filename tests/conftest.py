@@ -54,7 +54,7 @@ def scaling(request):
 @pytest.fixture(scope="module")
 def servers():
     """The addresses of two table servers, which run in this process."""
-    from keras_optx.remote import server
+    from keras_optx.distribute.tables import server
 
     running = {}
     while len(running) < 2:

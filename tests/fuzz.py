@@ -18,7 +18,7 @@ from helpers import Sparse, apply, variable
 import keras_optx as ox
 from keras_optx import lowering
 from keras_optx.backends import Rows, backend
-from keras_optx.program import OPERATIONS, Program
+from keras_optx.ir.program import OPERATIONS, Program
 from keras_optx.step import phase
 
 _ODD_VALUES = [

@@ -53,7 +53,7 @@ def _prove(backend):
         # Without the allocator's pool, a write past a tensor's end is a write past an allocation's.
         command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "TF_GPU_ALLOCATOR=cuda_malloc"]
         command += [sanitizer or "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=optx_"]
-        jobs.append((tool, [*command, sys.executable, "-m", "keras_optx.gpu_check", "gpu:0"]))
+        jobs.append((tool, [*command, sys.executable, "-m", "keras_optx.commands.gpu_check", "gpu:0"]))
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(lambda job: _report(backend, *job), jobs))
     benchmark = [sys.executable, "benchmarks/run.py", f"gpu-{backend}", "--rounds=4"]

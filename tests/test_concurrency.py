@@ -11,7 +11,7 @@ from helpers import BACKEND, apply, assert_same_bits, snapshot, tensor, variable
 
 import keras_optx as ox
 from keras_optx import rules
-from keras_optx.roster import MAX_VARIABLES
+from keras_optx.engine.roster import MAX_VARIABLES
 
 SIZE, STEPS = 100_000, 25  # Large enough for several threads to share a pass.
 
@@ -57,7 +57,7 @@ def test_two_optimizers_over_shared_variables_lose_nothing(traced, lowering):
 def test_after_a_fork_it_steps_though_the_thread_pool_and_a_lock_holder_are_gone():
     code = """
         import os, signal, threading, keras, numpy as np, keras_optx as ox
-        from keras_optx import exclusive
+        from keras_optx.engine import exclusive
 
         w, gradient = keras.Variable(np.zeros(300_000, "float32")), keras.ops.ones(300_000)
         optimizer = ox.SGD(1)

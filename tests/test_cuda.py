@@ -185,7 +185,7 @@ def test_a_failed_launch_is_an_exception(gpu, monkeypatch):
 
 
 def test_the_first_use_check_itself_passes(gpu):
-    from keras_optx import gpu_check
+    from keras_optx.commands import gpu_check
 
     before = gpu.number("launches").value
     try:

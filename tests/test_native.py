@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from forks import Process, run_python
 
-from keras_optx import expression, tracer
+from keras_optx.ir import expression, tracer
+from keras_optx.ir.program import Program
 from keras_optx.native import cache, toolchain
-from keras_optx.program import Program
 
 pytestmark = pytest.mark.only("tensorflow")
 

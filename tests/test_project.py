@@ -34,8 +34,11 @@ def test_the_ops_compile_without_warnings():
     import tensorflow as tf
 
     flags = [flag.replace("-I", "-isystem", 1) for flag in tf.sysconfig.get_compile_flags()]
-    assert toolchain.find_compiler().run([str(toolchain.SOURCES / "ops.cc"), *WARNINGS_AS_ERRORS, *flags]) == ""
-    assert toolchain.find_compiler().run([str(toolchain.SOURCES / "host_api.cc"), *WARNINGS_AS_ERRORS]) == ""
+    assert (
+        toolchain.find_compiler().run([str(toolchain.SOURCES / "hosts/tensorflow/ops.cc"), *WARNINGS_AS_ERRORS, *flags])
+        == ""
+    )
+    assert toolchain.find_compiler().run([str(toolchain.SOURCES / "hosts/plain_c.cc"), *WARNINGS_AS_ERRORS]) == ""
 
 
 @on_tensorflow

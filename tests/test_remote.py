@@ -93,7 +93,7 @@ def test_bad_use_of_a_remote_table_is_refused(servers, native):
 
 
 def test_a_server_outlives_bad_requests_and_says_when_a_table_is_gone(servers, monkeypatch):
-    from keras_optx.remote import servers as connections
+    from keras_optx.distribute.tables import client as connections
 
     remote = _table(np.ones((4, 2)), servers)
     with pytest.raises(ox.distribute.TableServerError, match="Table server 0, .*Malformed program"):

@@ -381,7 +381,7 @@ def test_manual_and_periodic_accumulation_do_not_mix():
 def test_an_eager_loop_gives_the_same_bits_once_it_runs_as_a_graph(name, native, monkeypatch):
     import tensorflow as tf
 
-    from keras_optx.backends import tf_graphs
+    from keras_optx.backends.tensorflow import graphs
 
     def train():
         variables, optimizer, _ = table.train(case, weights, gradients, ["float32"] * 5)
@@ -396,9 +396,9 @@ def test_an_eager_loop_gives_the_same_bits_once_it_runs_as_a_graph(name, native,
     case = table.Case(name, arguments, guards=(("ClipNorm", {"limit": 2.0, "order": 3}),))
     weights, gradients = table.stream(sparse=table.SPARSE, steps=6)
     expected, eager = train()
-    traces, trace = [], tf_graphs._trace
-    monkeypatch.setattr(tf_graphs, "EAGER_CALLS", 1)
-    monkeypatch.setattr(tf_graphs, "_trace", lambda *a, **k: traces.append(k["jit_compile"]) or trace(*a, **k))
+    traces, trace = [], graphs._trace
+    monkeypatch.setattr(graphs, "EAGER_CALLS", 1)
+    monkeypatch.setattr(graphs, "_trace", lambda *a, **k: traces.append(k["jit_compile"]) or trace(*a, **k))
     variables, optimizer = train()
     assert traces.count(False) == 1
     gradients[0][3].indices[0] = -1

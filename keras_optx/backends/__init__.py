@@ -15,7 +15,7 @@ __all__ = ["Backend", "Copies", "Remote", "Rows", "Tensor", "Variable", "backend
 def _for_keras() -> Backend:
     name = keras.config.backend()
     if name == "tensorflow":
-        from keras_optx.backends.tensorflow import TensorFlowBackend
+        from keras_optx.backends.tensorflow.backend import TensorFlowBackend
 
         return TensorFlowBackend()
     if name == "jax":

@@ -25,7 +25,7 @@ class Backend(Placement, abc.ABC):
     # Arithmetic.
 
     def apply(self, op: str, *inputs: Tensor) -> Tensor:
-        """One of the elementwise operations of `keras_optx.program`."""
+        """One of the elementwise operations of `keras_optx.ir.program`."""
         where = self.functions["where"]
         if op == "where":
             return where(self.functions["not_equal"](inputs[0], 0), inputs[1], inputs[2])

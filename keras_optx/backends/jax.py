@@ -10,7 +10,7 @@ import keras
 
 from keras_optx.backends.base import BITWISE, Backend
 from keras_optx.backends.types import StepFunction, Tensor, Variable
-from keras_optx.program import OPERATIONS
+from keras_optx.ir.program import OPERATIONS
 
 _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "unstack", *BITWISE)
 

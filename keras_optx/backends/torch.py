@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import torch
 
-from keras_optx import keras_internals
+from keras_optx.backends import keras_internals
 from keras_optx.backends.base import BITWISE, Backend
 from keras_optx.backends.types import Function, Rows, Tensor, Variable
-from keras_optx.program import OPERATIONS
+from keras_optx.ir.program import OPERATIONS
 
 _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", *BITWISE)
 

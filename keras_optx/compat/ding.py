@@ -8,10 +8,11 @@ the same names under `ignore_`. `stats()["grad_norm"]` stands in for `get_grad()
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optx import guards, hyperparameters
+from keras_optx import guards
 from keras_optx.compat import torch
-from keras_optx.hyperparameters import Choice, Number, check_integer
 from keras_optx.optimizers import adam, rmsprop
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.hyperparameters import Choice, Number, check_integer
 
 _KINDS = ("value", "norm", "momentum", "momentum_norm")
 _GUARDS: dict[str, Sequence[Any]] = {

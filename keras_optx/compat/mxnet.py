@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras_optx import catalogue, hyperparameters
+from keras_optx import catalogue
 from keras_optx.compat.translate import Their, build
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers.adadelta import Adadelta
@@ -11,6 +11,7 @@ from keras_optx.optimizers.adagrad import Adagrad
 from keras_optx.optimizers.adam import Adam
 from keras_optx.optimizers.rmsprop import RMSprop
 from keras_optx.optimizers.sgd import SGD
+from keras_optx.settings import hyperparameters
 
 
 def create(name: str, **kwargs: Any) -> Optimizer:

@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 
-from keras_optx import catalogue, hyperparameters
+from keras_optx import catalogue
 from keras_optx.backends import backend
 from keras_optx.compat.translate import AnyOptimizer, Their, build
-from keras_optx.hyperparameters import Number, Patterns, check_integer
 from keras_optx.optimizers import adam, layerwise, lookahead, novograd, radam, sgd, yogi
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.hyperparameters import Number, Patterns, check_integer
 
 Names = Sequence[str] | None
 

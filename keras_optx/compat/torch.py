@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from keras_optx.compat.translate import AnyOptimizer, Their, build
-from keras_optx.hyperparameters import Flag, Number
 from keras_optx.optimizers import adadelta, adagrad, adam, rmsprop, sgd
+from keras_optx.settings.hyperparameters import Flag, Number
 
 _IGNORED = ("foreach", "fused", "capturable")
 

@@ -8,7 +8,7 @@ if backend.name != "tensorflow":
 from keras_optx.distribute.backup import Backup, save_weights
 from keras_optx.distribute.embeddings import RemoteEmbedding, ShardedEmbedding
 from keras_optx.distribute.strategy import MultiWorkerMirroredStrategy
-from keras_optx.remote.servers import TableServerError
+from keras_optx.distribute.tables.client import TableServerError
 
 __all__ = [
     "Backup",

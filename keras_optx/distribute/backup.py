@@ -9,8 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_optx import blocks, keras_internals
-from keras_optx.backends import Copies, replicas
+from keras_optx.backends import Copies, keras_internals
+from keras_optx.backends.tensorflow import replicas
+from keras_optx.state import blocks
 
 _SUFFIX = ".weights.h5"
 

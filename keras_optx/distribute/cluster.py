@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_optx import lowering
-from keras_optx.remote import server, wire
+from keras_optx.distribute.tables import server, wire
 
 TABLES = "tables"  # Beside "cluster", because TensorFlow cannot have servers in an all-reduce cluster.
 _LOOPBACK, _EVERYWHERE = "127.0.0.1", ("0.0.0.0", "::")

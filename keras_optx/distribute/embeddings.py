@@ -8,13 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx import blocks, keras_internals
-from keras_optx.backends import replicas
+from keras_optx.backends import keras_internals
+from keras_optx.backends.tensorflow import replicas
 from keras_optx.distribute import cluster
-from keras_optx.hyperparameters import Number, check_integer
-from keras_optx.remote import wire
-from keras_optx.remote.servers import Servers
-from keras_optx.remote.variable import RemoteVariable
+from keras_optx.distribute.tables import wire
+from keras_optx.distribute.tables.client import Servers
+from keras_optx.distribute.tables.variable import RemoteVariable
+from keras_optx.settings.hyperparameters import Number, check_integer
+from keras_optx.state import blocks
 
 _TIMEOUT = Number("(0, 86400]", fixed=True)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Tensor, Variable
 from keras_optx.backends.types import StepFunction
-from keras_optx.program import Program
+from keras_optx.ir.program import Program
 
 
 class Visit(enum.StrEnum):

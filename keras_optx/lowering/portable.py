@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Rows, Tensor, Variable, backend
 from keras_optx.backends.types import StepFunction
+from keras_optx.ir.program import Level, Program
 from keras_optx.lowering import norms, rounding
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
-from keras_optx.program import Level, Program
 
 
 class PortableLowering(Lowering):

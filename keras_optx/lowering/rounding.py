@@ -1,4 +1,4 @@
-"""The roundings of tf_ops/narrow.h, bit for bit, as the backend's own operations on int32.
+"""The roundings of tf_ops/core/narrow.h, bit for bit, as the backend's own operations on int32.
 
 A cast down and back would not do: XLA may drop the pair.
 """

@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends import Rows, Tensor, Variable, replicas, tf_graphs
-from keras_optx.backends.tensorflow import TensorFlowBackend
+from keras_optx.backends import Rows, Tensor, Variable
+from keras_optx.backends.tensorflow import graphs, replicas
+from keras_optx.backends.tensorflow.backend import TensorFlowBackend
 from keras_optx.backends.types import StepFunction
 from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
 from keras_optx.lowering.portable import PortableJobs
@@ -76,7 +77,7 @@ class TensorFlowLowering(Lowering):
         return run
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
-        return tf_graphs.traced_once_repeated(step, on_cpu=not self._on_gpu)
+        return graphs.traced_once_repeated(step, on_cpu=not self._on_gpu)
 
     @contextlib.contextmanager
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> Iterator[list[Any]]:

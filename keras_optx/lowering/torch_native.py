@@ -14,12 +14,11 @@ from typing import Any
 
 import torch
 
-from keras_optx import keras_internals
-from keras_optx.backends import Rows, Tensor, Variable
+from keras_optx.backends import Rows, Tensor, Variable, keras_internals
+from keras_optx.ir.program import Program
 from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
 from keras_optx.lowering.portable import PortableJobs
 from keras_optx.native import gpu_verdict, host_library, kernels
-from keras_optx.program import Program
 
 _IMPORTED_IN = os.getpid()
 _DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")

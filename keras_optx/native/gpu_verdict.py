@@ -12,7 +12,7 @@ from keras_optx.native.toolchain import NativeUnavailableError
 
 IN_CHILD = "KERAS_OPTX_CHECKING_GPU"
 NO_VERDICT = 75  # The child's exit status when it could not try, say for want of memory.
-COMMAND = [sys.executable, "-m", "keras_optx.gpu_check"]
+COMMAND = [sys.executable, "-m", "keras_optx.commands.gpu_check"]
 _TIME_LIMIT_SECONDS = 300
 _PASSED = b"passed"
 

@@ -1,4 +1,4 @@
-"""Builds and loads `tf_ops/host_api.cc`: the passes, without TensorFlow."""
+"""Builds and loads `tf_ops/hosts/plain_c.cc`: the passes, without TensorFlow."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ class Call(ctypes.Structure):
 
 def library() -> Library:
     compiler = find_compiler()
-    source = (SOURCES / "host_api.cc").read_text()
+    source = (SOURCES / "hosts/plain_c.cc").read_text()
     announcement = "building the native library, once (a few seconds)."
     return Library("host", source, compiler, ["-O2", "-pthread", "-ldl"], [compiler.identity()], (), announcement)
 

@@ -3,11 +3,11 @@
 import ctypes
 import functools
 
+from keras_optx.ir.program import Program
 from keras_optx.native import nvrtc
 from keras_optx.native.cache import Library
 from keras_optx.native.source import kernel_source
 from keras_optx.native.toolchain import find_compiler
-from keras_optx.program import Program
 
 # No fast-math, since guards depend on NaN and infinity. No contraction, so that results do not depend
 # on the CPU or on which optional terms a program holds.

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_optx.ir.program import Program
 from keras_optx.native.cache import Artifact
 from keras_optx.native.source import kernel_source
 from keras_optx.native.toolchain import NativeUnavailableError, headers
-from keras_optx.program import Program
 
 # As on the CPU: no contraction, and denormals flushed.
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ftz=true")

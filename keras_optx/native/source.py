@@ -6,13 +6,13 @@
 import sys
 from collections.abc import Iterable
 
-from keras_optx.program import ROUNDINGS, Level, Node, Program
+from keras_optx.ir.program import ROUNDINGS, Level, Node, Program
 
 _CPP_TYPES = {"float32": "float", "float64": "double", "float16": "Float16", "bfloat16": "Bfloat16"}
 
 _TEMPLATE = """\
 using Element = {element};
-#include "{target}_prelude.h"
+#include "{target}/prelude.h"
 {includes}
 namespace optx {{
 
@@ -40,7 +40,7 @@ static OPTX_INLINE void Run(Threads team, [[maybe_unused]] const Gradient* g, vo
 
 }}  // namespace optx
 
-#include "{target}_entry.h"
+#include "{target}/entry.h"
 """
 
 
@@ -62,7 +62,7 @@ def kernel_source(program: Program, target: str) -> str:
     rounds = narrow or program.gradient_dtype != program.dtype or any(node.op in ROUNDINGS for node in program.nodes)
     return _TEMPLATE.format(
         target=target,
-        includes=f'#include "{target}_narrow.h"\n' if rounds else "",
+        includes=f'#include "{target}/narrow.h"\n' if rounds else "",
         element=_CPP_TYPES[program.dtype],
         gradient=_CPP_TYPES[program.gradient_dtype],
         narrow_columns=_bits(narrow),

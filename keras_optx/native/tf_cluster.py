@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_optx import expression, tracer
+from keras_optx.ir import expression, tracer
 from keras_optx.native.tf_library import OpLibrary
 from keras_optx.native.toolchain import NativeUnavailableError
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_optx.ir.program import Program
 from keras_optx.native.cache import Library
 from keras_optx.native.kernels import add_cuda_image, kernel_address
 from keras_optx.native.toolchain import SOURCES, NativeUnavailableError, find_compiler
-from keras_optx.program import Program
 
 _Resolver = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
 _loading = threading.Lock()
@@ -27,7 +27,7 @@ def library() -> Library:
     build = [tf.version.VERSION, tf.version.GIT_VERSION, *(str(path.stat().st_size) for path in framework)]
     return Library(
         "tf_ops",
-        (SOURCES / "ops.cc").read_text(),
+        (SOURCES / "hosts/tensorflow/ops.cc").read_text(),
         compiler,
         flags=["-O2", "-w", "-ldl", *(flag for flag in flags if flag not in located)],
         depends_on=[compiler.identity(), *build],

@@ -20,7 +20,7 @@ _TIME_LIMIT_SECONDS = 900
 
 @functools.cache
 def headers() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(SOURCES.glob("*.h"))}
+    return {path.relative_to(SOURCES).as_posix(): path.read_text() for path in sorted(SOURCES.rglob("*.h"))}
 
 
 class NativeUnavailableError(RuntimeError):

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from keras.backend import standardize_dtype
 
-from keras_optx import blocks
-from keras_optx.expression import Column
-from keras_optx.hyperparameters import as_float
-from keras_optx.names import ACCUMULATOR, NOISE_STREAM, PENDING, SLOT_PREFIX, TOUCHED
-from keras_optx.store import TALLIES, Entry
+from keras_optx.ir.expression import Column
+from keras_optx.settings.hyperparameters import as_float
+from keras_optx.state import blocks
+from keras_optx.state.names import ACCUMULATOR, NOISE_STREAM, PENDING, SLOT_PREFIX, TOUCHED
+from keras_optx.state.store import TALLIES, Entry
 
 State = Mapping[str, Any]
 

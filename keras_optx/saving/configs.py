@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 
-from keras_optx import hyperparameters, reports
-from keras_optx.engine import Engine
-from keras_optx.groups import group_from_config
-from keras_optx.roster import Exclusions
-from keras_optx.selection import Selection
+from keras_optx.engine import reports
+from keras_optx.engine.engine import Engine
+from keras_optx.engine.roster import Exclusions
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.groups import group_from_config
+from keras_optx.settings.selection import Selection
 
 
 def of_engine(engine: Engine) -> dict[str, Any]:

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx import blocks, hyperparameters
 from keras_optx.backends import backend
-from keras_optx.engine import Engine
-from keras_optx.exclusive import exclusive
-from keras_optx.names import NOISE_STREAM
+from keras_optx.engine.engine import Engine
+from keras_optx.engine.exclusive import exclusive
 from keras_optx.saving import checks
 from keras_optx.saving.checks import State
-from keras_optx.settings import FALL_BACK, Key
-from keras_optx.store import TALLIES, Entry
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.values import FALL_BACK, Key
+from keras_optx.state import blocks
+from keras_optx.state.names import NOISE_STREAM
+from keras_optx.state.store import TALLIES, Entry
 
 FORMAT_VERSION = 1
 

@@ -7,9 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx import keras_internals
-from keras_optx.backends import backend
-from keras_optx.names import SLOT_PREFIX, TOUCHED, UPDATES
+from keras_optx.backends import backend, keras_internals
+from keras_optx.state.names import SLOT_PREFIX, TOUCHED, UPDATES
 
 
 def adopt_state(optimizer: Any, stock: keras.optimizers.Optimizer) -> None:

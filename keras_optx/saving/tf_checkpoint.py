@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.engine import Engine
+from keras_optx.engine.engine import Engine
 from keras_optx.saving.state import StateIO
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx import blocks
 from keras_optx.saving import checks, stock
 from keras_optx.saving.state import FORMAT_VERSION, State, StateIO, map_arrays
+from keras_optx.state import blocks
 
 MAX_HEADER_BYTES = 1 << 28
 

@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keras_optx import expression as e
-from keras_optx import names, tracer
-from keras_optx.expression import WEIGHT, Column, Hyperparameter, Norm, Operand, Value, either, where
 from keras_optx.guards import Guard
-from keras_optx.names import ACCUMULATOR, AVERAGE, PENDING, TOUCHED, UPDATES, count
+from keras_optx.ir import expression as e
+from keras_optx.ir import tracer
+from keras_optx.ir.expression import WEIGHT, Column, Hyperparameter, Norm, Operand, Value, either, where
+from keras_optx.state import names
+from keras_optx.state.names import ACCUMULATOR, AVERAGE, PENDING, TOUCHED, UPDATES, count
 from keras_optx.step import precision
 from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.rule import Hyperparameters, Rule, Slots, unless

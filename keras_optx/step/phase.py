@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keras_optx import expression, tracer
 from keras_optx.backends import Tensor, backend
-from keras_optx.expression import Column, Norm, Operand, Value
+from keras_optx.ir import expression, tracer
+from keras_optx.ir.expression import Column, Norm, Operand, Value
 from keras_optx.lowering import Job, Lowering, Runner, Visit, evaluate_uniform
-from keras_optx.names import TOUCHED, UPDATES
+from keras_optx.state.names import TOUCHED, UPDATES
+from keras_optx.state.store import Entry
 from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.scalars import Scalars, Sources
-from keras_optx.store import Entry
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Copies, Tensor, Variable, backend
 from keras_optx.lowering import Lowering, Target
-from keras_optx.names import ACCUMULATOR, TOUCHED, UPDATES
+from keras_optx.state.names import ACCUMULATOR, TOUCHED, UPDATES
+from keras_optx.state.store import Entry
 from keras_optx.step.formulas import Formulas
 from keras_optx.step.phase import Batch, Phase
 from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.scalars import Sources
-from keras_optx.store import Entry
 
 
 class Action(enum.Enum):

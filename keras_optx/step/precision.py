@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from keras_optx import expression as e
-from keras_optx import names
-from keras_optx.expression import WEIGHT, Column, Operand, Value
-from keras_optx.program import HALF_DTYPES
+from keras_optx.ir import expression as e
+from keras_optx.ir.expression import WEIGHT, Column, Operand, Value
+from keras_optx.ir.program import HALF_DTYPES
+from keras_optx.state import names
 from keras_optx.step.recipe import Recipe
 from keras_optx.step.rule import unless
 

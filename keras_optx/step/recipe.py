@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from keras_optx.expression import Column, Operand
-from keras_optx.settings import Structure
+from keras_optx.ir.expression import Column, Operand
+from keras_optx.settings.values import Structure
 
 
 @dataclasses.dataclass(frozen=True)

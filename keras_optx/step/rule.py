@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from keras_optx import expression as e
-from keras_optx import names, tracer
-from keras_optx.expression import Column, Hyperparameter, Norm, Operand, Value, where
-from keras_optx.settings import FOLLOWS_RATE_VARIABLE, ROUNDED_RATE
+from keras_optx.ir import expression as e
+from keras_optx.ir import tracer
+from keras_optx.ir.expression import Column, Hyperparameter, Norm, Operand, Value, where
+from keras_optx.settings.values import FOLLOWS_RATE_VARIABLE, ROUNDED_RATE
+from keras_optx.state import names
 from keras_optx.step.recipe import Recipe
 
 _HOW_TO_WRITE = (

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 import keras
 import numpy as np
 
-from keras_optx import names
 from keras_optx.backends import Tensor, backend
-from keras_optx.expression import Norm, complement_name
+from keras_optx.ir.expression import Norm, complement_name
 from keras_optx.lowering import norms
-from keras_optx.store import Store
+from keras_optx.state import names
+from keras_optx.state.store import Store
 
 
 @dataclasses.dataclass(frozen=True)

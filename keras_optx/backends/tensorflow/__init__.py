@@ -1,0 +1,1 @@
+"""TensorFlow: its operations, graphs and replicas."""

@@ -1,0 +1,77 @@
+"""Where TensorFlow's variables are, in terms of Keras's."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_optx.backends.placement import Placement
+from keras_optx.backends.tensorflow import replicas
+from keras_optx.backends.types import Copies, Remote, Rows, Tensor, Variable
+
+
+def inner(variable: Variable) -> tf.Variable:
+    """The `tf.Variable`, with all its copies."""
+    return getattr(variable, "_value", None) if isinstance(variable, keras.Variable) else variable
+
+
+class TensorFlowPlacement(Placement):
+    def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:
+        replicas.check(inner(own), [inner(variable) for variable in variables])
+
+    def is_asynchronous(self) -> bool:
+        return replicas.is_asynchronous()
+
+    def replica_count(self) -> int:
+        return replicas.count()
+
+    def has_other_workers(self) -> bool:
+        return replicas.count() > len(tf.distribute.get_strategy().extended.worker_devices)
+
+    def is_mirrored(self, variable: Variable) -> bool:
+        return not isinstance(variable, Remote) and replicas.is_mirrored(inner(variable))
+
+    def copies(self, variable: Variable) -> Sequence[Variable]:
+        return (variable,) if isinstance(variable, Remote) else replicas.copies(inner(variable))
+
+    def site(self, copy: Variable) -> Hashable:
+        return copy.site if isinstance(copy, Remote) else copy.device
+
+    def at(self, site: Hashable) -> AbstractContextManager[Any]:
+        return tf.device(site) if isinstance(site, str) else contextlib.nullcontext()
+
+    def once(self, action: Callable[[], Any]) -> None:
+        replicas.once(action)
+
+    def together(self, step: Callable[[list[Any]], None], gradients: list[Any]) -> None:
+        replicas.together(step, gradients)
+
+    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], with_mirrored: bool = True) -> list[Any]:
+        results, reduced = list(gradients), []
+        for i, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
+            is_mirrored = self.is_mirrored(variable)
+            if not is_mirrored and isinstance(gradient[0], Rows):
+                results[i] = Copies([replicas.joined(gradient)])
+            elif with_mirrored or not is_mirrored:
+                reduced.append(i)
+        for i, total in zip(reduced, replicas.summed([gradients[i] for i in reduced]), strict=True):
+            results[i] = total
+        return results
+
+    def on_all_replicas(self, conditions: Copies) -> Tensor:
+        own = [tf.cast(~holds, tf.float32) for holds in conditions]
+        (failures,) = replicas.summed([replicas.padded_with_zeros(own)])
+        return tf.equal(failures[0], 0)
+
+    def used_rows(self, total: Variable, marks: Variable | None) -> Rows:
+        values = tf.convert_to_tensor(total)
+        # The value is read, and not the variable: one gather on that would have every later read copy it.
+        used = tf.not_equal(values if marks is None else tf.convert_to_tensor(marks), 0)
+        indices = tf.where(tf.reduce_any(used, list(range(1, used.shape.rank))))[:, 0]
+        return Rows(indices, tf.gather(values, indices))
+
+    def broadcast_variables(self, variables: Sequence[Variable]) -> None:
+        replicas.broadcast([inner(variable) for variable in variables if self.is_mirrored(variable)])

@@ -1,0 +1,31 @@
+"""The weight average, outside the step."""
+
+from collections.abc import Sequence
+
+from keras_optx.backends import Variable, backend
+from keras_optx.state.names import AVERAGE, UPDATES
+from keras_optx.state.store import Entry, Store
+
+
+def averaged(store: Store) -> list[Entry]:
+    return [entry for entry in store.listed() if AVERAGE in entry.columns]
+
+
+def averages(store: Store) -> list[Variable]:
+    """Each averaged variable's average. One that was never updated is its own."""
+    entries = averaged(store)
+    counts = store.counters[UPDATES].get([entry.index for entry in entries]) if entries else []
+    for entry, count in zip(entries, counts, strict=True):
+        if count == 0:
+            with backend.eagerly():
+                entry.slots[AVERAGE].assign(backend.cast(backend.read(entry.variable), entry.arithmetic_dtype))
+    return [entry.slots[AVERAGE] for entry in entries]
+
+
+def overwrite_with_averages(store: Store, variables: Sequence[Variable]) -> None:
+    entries = [entry for entry in map(store.find, variables) if entry and AVERAGE in entry.columns]
+    if entries:
+        counts = backend.unstack(store.counters[UPDATES].read([entry.index for entry in entries]))
+        for entry, count in zip(entries, counts, strict=True):
+            current, average = backend.read(entry.variable), backend.read(entry.slots[AVERAGE])
+            backend.write(entry.variable, backend.apply("where", count, backend.cast(average, entry.dtype), current))

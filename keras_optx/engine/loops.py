@@ -1,0 +1,46 @@
+"""What an optimizer and its loss-scaling wrapper offer to training loops alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.engine.roster import as_list
+from keras_optx.state import counters
+
+
+def minimize(optimizer: Any, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None) -> Tensor:
+    if not callable(loss_fn):
+        raise TypeError(f"Argument `loss_fn` must be a function that returns the loss. Received: {loss_fn!r}")
+    if variables is not None:
+        variables = as_list(variables, "variables")
+    elif backend.name != "tensorflow":
+        if not optimizer.built:
+            raise ValueError(f"On {backend.name}, `minimize` needs `variables`, or an optimizer that is built.")
+        variables = optimizer._listed_variables()
+    loss, gradients, variables = backend.differentiate(loss_fn, variables, optimizer.scale_loss)
+    if not variables:
+        raise ValueError("`loss_fn` uses no trainable variable.")
+    optimizer.apply(gradients, variables)
+    return loss
+
+
+def stateless_apply(
+    optimizer: Any, state: Sequence[Tensor], gradients: Sequence[Tensor], values: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    if backend.name == "tensorflow":
+        raise ValueError("stateless_apply is not supported with the TensorFlow backend, as in Keras.")
+    if not optimizer.built:
+        raise ValueError("To call `stateless_apply`, the optimizer must be built: call `optimizer.build(variables)`.")
+    own, variables = optimizer.variables, optimizer._listed_variables()
+    for argument, given, expected in (("optimizer_variables", state, own), ("trainable_variables", values, variables)):
+        if len(given) != len(expected):
+            raise ValueError(
+                f"Argument `{argument}` must hold {len(expected)} tensors. Received {len(given)}. If layers were "
+                "frozen or unfrozen, call `optimizer.build(model.trainable_variables)`."
+            )
+    with keras.StatelessScope([*zip(variables, values, strict=True), *zip(own, state, strict=True)]):
+        counters.push_views(own)
+        optimizer.apply(gradients, variables)
+        return [variable.value for variable in variables], [counters.current_value(variable) for variable in own]

@@ -1,0 +1,89 @@
+"""`optimizer.summary()`."""
+
+import io
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import rich.console
+import rich.markup
+import rich.table
+
+from keras_optx.engine import reports
+from keras_optx.engine.engine import Engine
+from keras_optx.settings import hyperparameters
+from keras_optx.settings.groups import DEFAULT_NAME
+from keras_optx.state.store import Entry
+
+_PATHS_SHOWN = 4
+
+
+def print_summary(
+    optimizer: Any, engine: Engine, defaults: Mapping[str, Any], line_length: int | None, print_fn: Any
+) -> None:
+    table = rich.table.Table(
+        "Group", "Variables", "Param #", "Hyperparameters", "State", "Lowering", show_lines=True, width=line_length
+    )
+    for column in table.columns:
+        column.overflow = "fold"
+    entries = engine.store.listed()
+    for row, name in enumerate([DEFAULT_NAME, *engine.roster.groups.names()]):
+        own = [entry for entry in entries if entry.row == row]
+        paths = [entry.name for entry in own[:_PATHS_SHOWN]]
+        if len(own) > _PATHS_SHOWN:
+            paths.append(f"and {len(own) - _PATHS_SHOWN} more")
+        cells = (
+            name,
+            "\n".join(paths) or ("none" if optimizer.built else "(unbuilt)"),
+            f"{sum(math.prod(entry.shape) for entry in own):,}",
+            "\n".join(_hyperparameters(engine, row, defaults)),
+            _readable(sum(map(_state_bytes, own))),
+            engine.lowering_name or "(no step yet)",
+        )
+        table.add_row(*map(rich.markup.escape, cells))
+    lines = [f"Total state: {_readable(sum(map(_state_bytes, entries)))}"]
+    lines += [f"Guards: {', '.join(map(repr, engine.guards))}"] if engine.guards else []
+    _show(f'Optimizer: "{optimizer.name}" ({type(optimizer).__name__})', table, lines, line_length, print_fn)
+
+
+def _hyperparameters(engine: Engine, row: int, defaults: Mapping[str, Any]) -> list[str]:
+    """A group's overrides; for the optimizer, its rule's numbers and whatever else is not at its default."""
+    values = dict(engine.settings.rows[row])
+    if row == 0:
+        values["learning_rate"] = reports.current_rate(engine)
+        values = {
+            name: value
+            for name, value in values.items()
+            if "." not in name
+            and (name not in defaults or hyperparameters.is_dynamic(value) or value != defaults[name])
+        }
+    return [f"{name}={_brief(value)}" for name, value in values.items()] or ["as default"]
+
+
+def _brief(value: Any) -> str:
+    if hyperparameters.is_dynamic(value):
+        return getattr(value, "__name__", type(value).__name__)
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _state_bytes(entry: Entry) -> int:
+    return sum(math.prod(slot.shape) * np.dtype(slot.dtype).itemsize for slot in entry.variables()[1:])
+
+
+def _readable(size: float) -> str:
+    for unit in ("B", "KB", "MB"):
+        if size < 1024:
+            return f"{size:.2f} {unit}"
+        size /= 1024
+    return f"{size:.2f} GB"
+
+
+def _show(title: str, table: Any, lines: list[str], width: int | None, print_fn: Callable[[str], Any] | None) -> None:
+    captured = io.StringIO() if print_fn else None
+    console = rich.console.Console(file=captured, width=width or (120 if print_fn else None), highlight=False)
+    console.print(title, markup=False, style="bold")
+    console.print(table)
+    console.print("\n".join(lines), markup=False)
+    if print_fn and captured:
+        print_fn(captured.getvalue())

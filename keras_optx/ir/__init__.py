@@ -1,0 +1,1 @@
+"""Expressions, the tracer, and the programs that it makes. Nothing here imports a framework."""

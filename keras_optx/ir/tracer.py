@@ -1,0 +1,120 @@
+"""Turns recorded values into programs."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from keras_optx.ir.expression import WEIGHT, Column, Operand, Value, arithmetic_dtype, as_value
+from keras_optx.ir.program import Node, Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A program, with names for what it takes and gives."""
+
+    program: Program
+    columns: tuple[Column, ...]
+    scalars: tuple[str, ...]
+    norms: Mapping[str, int]  # Label -> index in `program.norms`. Equal norms share an index.
+    outputs: Mapping[str, int]  # Name -> node, for uniform values that are wanted outside the pass.
+
+
+def trace(
+    dtype: str,
+    writes: Mapping[Column, Operand] | None = None,
+    norms: Sequence[Value] = (),
+    outputs: Mapping[str, Operand] | None = None,
+    also_takes: Sequence[Value] = (),
+    gradient_dtype: str = "",
+) -> Traced:
+    """Numbers the nodes that the results need, each once.
+
+    `dtype` is the variable's. `norms` are measured by this program. Any other norm is read as the scalar that its
+    label names. `also_takes` are columns, or the gradient, that it is to be given whether it needs them or not.
+    """
+    columns = {WEIGHT: 0}
+    functions: dict[Any, int] = {}
+    scalars: dict[str, int] = {}
+    nodes: dict[Node, int] = {}
+    seen: dict[int, Value] = {}
+    numbers: dict[int, int] = {}
+
+    def node_of(value: Value) -> Node:
+        if value.op in ("scalar", "norm"):
+            name = value.argument if value.op == "scalar" else value.argument.label
+            return Node("scalar", (), scalars.setdefault(name, len(scalars)))
+        if value.op == "column":
+            return Node("column", (), columns.setdefault(value.argument, len(columns)))
+        argument = functions.setdefault(value.argument, len(functions)) if value.op == "function" else value.argument
+        return Node(value.op, tuple(numbers[id(source)] for source in value.inputs), argument)
+
+    def visit(root: Value) -> int:
+        for value in _inputs_first(root, seen, into_norms=False):
+            numbers[id(value)] = nodes.setdefault(node_of(value), len(nodes))
+        return numbers[id(root)]
+
+    for value in also_takes:
+        visit(value)
+    written = [
+        (columns.setdefault(target, len(columns)), visit(as_value(value))) for target, value in (writes or {}).items()
+    ]
+    measured: dict[tuple[int, float], int] = {}
+    labels = {
+        norm.argument.label: measured.setdefault((visit(norm.inputs[0]), norm.argument.order), len(measured))
+        for norm in norms
+    }
+    named = {name: visit(as_value(value)) for name, value in (outputs or {}).items()}
+    program = Program(
+        dtype=arithmetic_dtype(dtype),
+        per_row=tuple(column.per_row for column in columns),
+        scalar_count=len(scalars),
+        nodes=tuple(nodes),
+        writes=tuple(written),
+        norms=tuple(measured),
+        storage=tuple(column.dtype_for(dtype) for column in columns),
+        gradient_dtype=gradient_dtype,
+        functions=tuple(functions),
+    )
+    return Traced(program, tuple(columns), tuple(scalars), labels, named)
+
+
+def walk(roots: Iterable[Operand]) -> Iterator[Value]:
+    """Each value that `roots` depend on, once, inputs first."""
+    seen: dict[int, Value] = {}
+    for root in roots:
+        yield from _inputs_first(as_value(root), seen, into_norms=True)
+
+
+def _inputs_first(root: Value, seen: dict[int, Value], into_norms: bool) -> Iterator[Value]:
+    """Without recursion, whose limit a long rule would reach. `seen` holds each value, so its id stays its own."""
+    pending = [(root, False)]
+    while pending:
+        value, has_inputs = pending.pop()
+        if has_inputs:
+            yield value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            inputs = value.inputs if into_norms or value.op != "norm" else ()
+            pending += [(value, True), *((source, False) for source in reversed(inputs))]
+
+
+def is_uniform(value: Operand) -> bool:
+    """Whether all of a variable's elements share it."""
+    varies: dict[int, bool] = {}
+    for part in walk([value := as_value(value)]):
+        is_own = part.op in ("gradient", "column", "function")
+        varies[id(part)] = part.op != "norm" and (is_own or any(varies[id(source)] for source in part.inputs))
+    return not varies[id(value)]
+
+
+def norms_by_depth(roots: Iterable[Operand]) -> list[tuple[Value, int]]:
+    """Each norm that `roots` depend on, with the number of passes that must come before its own."""
+    passes_needed: dict[int, int] = {}
+    found = []
+    for value in walk(roots):
+        depth = max((passes_needed[id(source)] for source in value.inputs), default=0)
+        if value.op == "norm":
+            found.append((value, depth))
+            depth += 1
+        passes_needed[id(value)] = depth
+    return found

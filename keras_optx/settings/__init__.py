@@ -1,0 +1,1 @@
+"""Hyperparameters: how they are declared, their values, and the groups that override them."""

@@ -1,0 +1,1 @@
+"""The tensors that an optimizer keeps: slots, counters and totals."""

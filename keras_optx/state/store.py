@@ -1,0 +1,189 @@
+"""The optimizer's state: slots and counters for each variable, and a few numbers of its own."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_optx.backends import Remote, Tensor, Variable, backend, keras_internals
+from keras_optx.ir.expression import WEIGHT, Column, arithmetic_dtype
+from keras_optx.ir.program import DTYPES, HALF_DTYPES
+from keras_optx.settings.selection import path_of
+from keras_optx.state import blocks
+from keras_optx.state.counters import Counter
+from keras_optx.state.names import NOISE_STREAM, SLOT_PREFIX
+
+TALLIES = ("clipped_steps", "skipped_steps", "skipped_in_a_row")
+
+
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """A variable that the optimizer trains."""
+
+    variable: Variable
+    index: int  # In order of arrival. It never changes.
+    row: int  # Of the settings: 0, or its group's.
+    decays: bool
+    slots: dict[Column, keras.Variable] = dataclasses.field(default_factory=dict)
+    columns: Sequence[Column] = ()  # The slots that its settings need today.
+    options: tuple[tuple[str, Any], ...] = ()  # What the optimizer's `variable_options` says of it.
+    is_elementwise: bool = True
+    has_been_sparse: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = path_of(self.variable)
+        self.shape = tuple(self.variable.shape)
+        self.dtype = backend.dtype_of(self.variable)
+        self.was_trainable = self.variable.trainable
+        self.arithmetic_dtype = arithmetic_dtype(self.dtype)
+        if self.arithmetic_dtype not in DTYPES:
+            trained = ", ".join((*DTYPES, *HALF_DTYPES))
+            raise ValueError(f"Variable '{self.name}' is {self.dtype}, and keras-optx trains {trained} variables.")
+
+    @property
+    def frozen(self) -> bool:
+        return self.was_trainable and not self.variable.trainable
+
+    def column(self, column: Column) -> Variable:
+        return self.variable if column == WEIGHT else self.slots[column]
+
+    def variables(self) -> list[Variable]:
+        return [self.variable, *(self.slots[column] for column in self.columns)]
+
+    def shape_of(self, column: Column) -> tuple[int, ...]:
+        return column.shape_for(self.shape)
+
+
+class Store:
+    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        self._scope_name = optimizer.name
+        self._home = optimizer._iterations
+        self.entries: dict[Hashable, Entry] = {}  # In the order in which they are listed and saved.
+        self.counters: dict[str, Counter] = {}
+        self.counters_in_use: Sequence[str] = ()
+        self.tallies = self._new_variable("tallies", (len(TALLIES),), "int")
+        self.grad_norm = self._new_variable("grad_norm", (), backend.scalar_dtype)
+        self.last_rate = self._new_variable("last_rate", (), backend.scalar_dtype)
+        self.table_names: list[str] = []
+        self._tables: list[keras.Variable] = []
+
+    @property
+    def table(self) -> keras.Variable:
+        """The hyperparameters, as `[name, row]`."""
+        return self._tables[-1]
+
+    def write_table(self, table: Mapping[str, Sequence[float]]) -> None:
+        self.table_names = list(table)
+        values = np.asarray(list(table.values()))
+        if not self._tables or tuple(self.table.shape) != values.shape:
+            self._tables.append(self._new_variable("hyperparameters", values.shape, backend.scalar_dtype))
+        with backend.eagerly():
+            # A step that was traced before a group was added still reads the narrower table.
+            for variable in self._tables:
+                backend.write(variable, backend.constant(values[:, : variable.shape[1]], variable.dtype))
+
+    def read_tallies(self) -> list[int]:
+        # Workers that end a run of skips at the same moment each subtract its length.
+        return np.maximum(backend.to_numpy(self.tallies), 0).tolist()
+
+    def find(self, variable: Variable) -> Entry | None:
+        return self.entries.get(backend.identity(variable))
+
+    def listed(self) -> list[Entry]:
+        """The entries that are saved: those whose variables have not been frozen since."""
+        return [entry for entry in self.entries.values() if not entry.frozen]
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        self.entries.update({backend.identity(entry.variable): entry for entry in entries})
+
+    def remove(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            del self.entries[backend.identity(entry.variable)]
+
+    def adopt_order(self, entries: Sequence[Entry]) -> None:
+        """A list of all that is being trained sets the order, since loading will build on such a list."""
+        for entry in entries:
+            entry.was_trainable = entry.variable.trainable
+        if set(entries) >= set(self.listed()):
+            self.entries = {backend.identity(entry.variable): entry for entry in entries} | self.entries
+
+    def add_slot(self, entry: Entry, column: Column, initial: float | Variable) -> None:
+        """`initial` is a number, or a variable to copy."""
+        name = f"{entry.name.replace('/', '_').replace(':', '_')}_{column.name}"
+        shape, dtype = entry.shape_of(column), column.dtype_for(entry.dtype)
+        is_copy = backend.is_variable(initial)
+        if isinstance(entry.variable, Remote):
+            with backend.beside(self._home):
+                entry.slots[column] = entry.variable.new_slot(name, shape, dtype, 0.0 if is_copy else initial)
+                if is_copy:
+                    blocks.assign(entry.slots[column], initial)
+            return
+
+        def start(shape: Sequence[int], dtype: str) -> Tensor:
+            # The product is a tensor of its own, where a cast to the same type would share the variable's memory.
+            return backend.cast(backend.read(initial), dtype) * 1 if is_copy else backend.full(shape, initial, dtype)
+
+        # Read or saved, such a slot gives the sum over the replicas.
+        is_apart = column.per_replica and backend.is_mirrored(entry.variable)
+        entry.slots[column] = self._new_variable(
+            name,
+            shape,
+            dtype,
+            initializer=start if is_copy or initial else "zeros",
+            beside=backend.beside(entry.variable, is_copy),
+            **keras_internals.layout_like(entry.variable if column.without_axis is None else None, len(shape)),
+            **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
+        )
+        if (is_copy or initial) and backend.name == "torch":  # There Keras narrows what an initializer returns.
+            backend.write(entry.slots[column], start(shape, dtype))
+
+    def use_counters(self, names: Sequence[str]) -> None:
+        self.counters_in_use = names
+        for name in names:
+            if name not in self.counters:
+                self.counters[name] = Counter(name, self._new_page)
+        for counter in self.counters.values():
+            counter.grow_to(len(self.entries))
+
+    def _new_page(self, name: str, indices: range) -> keras.Variable:
+        start = np.asarray(indices) * (name == NOISE_STREAM)
+        dtype = backend.scalar_dtype if name.startswith(SLOT_PREFIX) else "int"
+        return self._new_variable(name, start.shape, dtype, initializer=lambda _, dtype: backend.constant(start, dtype))
+
+    def variables(self) -> list[keras.Variable]:
+        listed = self.listed()
+        indices = [entry.index for entry in listed]
+        return [
+            *(entry.slots[column] for entry in listed for column in entry.columns),
+            *(self.counters[name].as_variable(indices) for name in self.counters_in_use if listed),
+            self.tallies,
+            self.grad_norm,
+            self.last_rate,
+            self.table,
+        ]
+
+    def shared_variables(self) -> list[keras.Variable]:
+        """All that a step may touch, apart from the variables and their slots."""
+        pages = [page for counter in self.counters.values() for page in counter.pages]
+        return [*pages, self.tallies, self.grad_norm, self.last_rate, self.table]
+
+    def all_variables(self) -> list[keras.Variable]:
+        slots = [slot for entry in self.entries.values() for slot in entry.slots.values()]
+        return [*slots, *self.shared_variables(), *self._tables[:-1]]
+
+    def _new_variable(
+        self, name: str, shape: Sequence[int], dtype: str, beside: Any = None, **arguments: Any
+    ) -> keras.Variable:
+        arguments = {"initializer": "zeros", **keras_internals.layout_like(None, len(shape)), **arguments}
+        with beside or backend.beside(self._home), keras.name_scope(self._scope_name), backend.recurring_names():
+            return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
+
+
+def sizes_in_listing(saved: Any) -> tuple[int, int]:
+    """How many variables and groups there were, from `Store.variables()` as Keras saves it, by position."""
+    count = len(saved.keys())
+    shapes: list[Any] = [np.shape(saved[str(count - back)]) if count >= back else () for back in (5, 1)]
+    counter, table = shapes
+    return (counter[0], table[1] - 1) if (len(counter), len(table)) == (1, 2) else (0, 0)

@@ -1,0 +1,52 @@
+// The arguments of the CUDA kernels. They travel in the launch itself, so a step copies nothing to
+// the device and never waits for it.
+#ifndef OPTX_CUDA_ABI_H_
+#define OPTX_CUDA_ABI_H_
+
+#include "core/kernel_abi.h"
+
+namespace optx {
+
+constexpr int kBlockThreads = 256;
+constexpr int kWarpThreads = 32;
+constexpr int64_t kBlockElements = 4096;                      // For `optx_flat`.
+constexpr int64_t kBlockRows = kBlockThreads / kWarpThreads;  // For `optx_rows`: a warp to a row.
+constexpr int64_t kSumFanIn = 32;
+
+// Some of a pass's operands: as many as fit in the 4 KB of arguments that every GPU takes.
+struct CudaBatch {
+  // Each operand's record in `words`. The addresses of its columns follow.
+  enum Field { kBlockEnd, kRows, kWidth, kGradient, kSortedRows, kListed, kColumns };
+  static constexpr int kWords = 500;
+
+  int count;
+  int first;  // Among the pass's operands.
+  int total;
+  Visit visit;
+  int mark_column;
+  uint64_t uniforms;       // [operand][uniform], with room for doubles.
+  uint64_t partial_norms;  // [block][norm]
+  uint64_t norms;          // [norm][operand]
+  uint64_t words[kWords];
+};
+static_assert(sizeof(CudaBatch) <= 4096, "");
+
+struct CudaScalars {
+  int count;  // Of operands.
+  int first;  // The entry of a vector that belongs to operand 0.
+  uint64_t uniforms;
+  uint64_t addresses[kMaxScalars];
+  bool is_vector[kMaxScalars];
+};
+
+// One level of the tree that sums duplicate rows. Each sum ends up at the first entry of its run.
+struct CudaSum {
+  uint64_t values, sorted_rows, positions;
+  uint64_t sums;  // [count + 1][width]. The last row is zeros.
+  int64_t count, width;
+  int64_t stride;  // 1, then kSumFanIn times as much at each level.
+};
+
+}  // namespace optx
+
+#endif  // OPTX_CUDA_ABI_H_
