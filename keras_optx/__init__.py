@@ -47,7 +47,7 @@ with contextlib.suppress(ImportError):  # They work with our optimizers as they 
     from keras.optimizers import MultiOptimizer as MultiOptimizer
     from keras.optimizers import OptimizerMap as OptimizerMap
 
-if _backend.name == "tensorflow":
+if _backend.has_strategies:
     from keras_optx import distribute as distribute
 
 _moved.add_old_names(sys.modules[__name__])

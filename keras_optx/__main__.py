@@ -8,15 +8,7 @@ import keras
 import keras_optx
 from keras_optx import lowering
 from keras_optx.backends import backend
-from keras_optx.native import cache, host_library, nvrtc, toolchain
-
-
-def _library() -> cache.Library:
-    if backend.name == "torch":
-        return host_library.library()
-    from keras_optx.native import tf_library
-
-    return tf_library.library()
+from keras_optx.native import cache, nvrtc, toolchain
 
 
 def _on_a_gpu() -> str:
@@ -30,7 +22,7 @@ def _on_a_gpu() -> str:
 
 def info() -> None:
     """Says what would run here, and why. Builds nothing."""
-    mode, obstacle = lowering.situation()
+    (mode, obstacle), native = lowering.situation(), lowering.native_class()
     facts = {
         "keras-optx": keras_optx.__version__,
         "keras": f"{keras.__version__}, on {backend.name} {sys.modules[backend.name].__version__}",
@@ -40,8 +32,8 @@ def info() -> None:
     try:
         compiler = toolchain.find_compiler()
         facts["compiler"] = compiler.run(["--version"]).partition("\n")[0]
-        if backend.name != "jax":
-            facts["library"] = str(_library().cached() or "not built yet; the first step builds it")
+        if native:
+            facts["library"] = str(native.library().cached() or "not built yet; the first step builds it")
     except toolchain.NativeUnavailableError as error:
         facts["compiler"], obstacle = "none that works", obstacle or str(error)
     if mode == "portable":
@@ -49,8 +41,7 @@ def info() -> None:
     if obstacle:
         facts["lowering"] = f"{'none' if mode == 'native' else backend.portable_name}; not native because: {obstacle}"
     else:
-        inside_xla = "; xla under jit_compile=True" if backend.name == "tensorflow" else ""
-        facts["lowering"] = f"native-cpu{inside_xla}"
+        facts["lowering"] = f"native-cpu{native.remark}"
         facts["on a GPU"] = _on_a_gpu()
     for name, fact in facts.items():
         print(f"{name + ':':12}{fact}")

@@ -5,11 +5,10 @@ from typing import Any
 import keras
 
 from keras_optx.backends import keras_internals
-from keras_optx.engine import reports
-from keras_optx.optimizer import Optimizer
+from keras_optx.engine import Engine, reports
+from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.settings.groups import Group
 from keras_optx.settings.hyperparameters import check_integer
-from keras_optx.state.store import sizes_in_listing
 
 __all__ = ["LogStats", "Unfreeze"]
 
@@ -23,6 +22,10 @@ class _OptimizerCallback(keras.callbacks.Callback):
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__} needs a keras-optx optimizer. The model has: {optimizer!r}")
         return optimizer
+
+    @property
+    def _engine(self) -> Engine:
+        return parts_of(self._optimizer).engine
 
 
 class LogStats(_OptimizerCallback):
@@ -45,7 +48,7 @@ class LogStats(_OptimizerCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         optimizer = self._optimizer
         if not optimizer.track_grad_norm:
-            optimizer._retrace(self.model)
+            self._engine.retrace(self.model)
             optimizer.track_grad_norm = True
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
@@ -63,7 +66,7 @@ class LogStats(_OptimizerCallback):
         optimizer = self._optimizer
         stats = optimizer.stats()
         names = ["learning_rate", *(f"learning_rate_{name}" for name in optimizer.groups.names())]
-        rates = dict(zip(names, reports.effective_rates(optimizer._engine), strict=True))
+        rates = dict(zip(names, reports.effective_rates(self._engine), strict=True))
         return {**stats, "grad_norm": float("nan") if stats["grad_norm"] is None else stats["grad_norm"], **rates}
 
 
@@ -90,30 +93,26 @@ class Unfreeze(_OptimizerCallback):
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
-        optimizer = self._optimizer
+        engine = self._engine
         for key, value in self._hyperparameters.items():  # Now, and not hours into the run.
-            optimizer._settings.check(1, key, value, "`Unfreeze`")
+            engine.settings.check(key, value, "`Unfreeze`")
         known = set(map(id, keras_internals.all_layers(model)))
         if stranger := next((layer for layer in self.layers if id(layer) not in known), None):
             raise ValueError(f"`Unfreeze` was given layer '{stranger.name}', which is not part of the model.")
-        stages = optimizer._state.stages
-        stages[:] = sorted([*(stage for stage in stages if stage is not self), self], key=lambda stage: stage.epoch)
-        if type(model.optimizer) is keras.optimizers.LossScaleOptimizer:
-            # Keras's wrapper loads by position before the optimizer sees the file, so it has to be ready by then.
-            keras_internals.before_loading(
-                model.optimizer, lambda saved: optimizer._state.catch_up(*sizes_in_listing(saved))
-            )
+        engine.link.bind(model)
+        others = [callback for callback in engine.link.unfreezers if callback is not self]
+        engine.link.unfreezers = sorted([*others, self], key=lambda callback: callback.epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if epoch >= self.epoch:
             self.unfreeze()
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._optimizer._state.stages.clear()
+        self._engine.link.unfreezers = []
 
     def unfreeze(self) -> None:
         model, optimizer = self.model, self._optimizer
-        needs_group = bool(self._hyperparameters or self._name) and not self._has_group(optimizer)
+        needs_group = bool(self._hyperparameters or self._name) and not self._has_group()
         if not needs_group and all(layer.trainable for layer in self._all_layers()):
             return
         for layer in self.layers:
@@ -121,13 +120,12 @@ class Unfreeze(_OptimizerCallback):
         if needs_group:
             optimizer.add_group(Group(self.layers, name=self._name, **self._hyperparameters), model=model)
         else:
-            optimizer._follow(model)
-            optimizer._retrace(model)
+            self._engine.retrace(model)
 
     def _all_layers(self) -> list[keras.Layer]:
         return [inner for layer in self.layers for inner in keras_internals.all_layers(layer)]
 
-    def _has_group(self, optimizer: Optimizer) -> bool:
+    def _has_group(self) -> bool:
         """It has after an earlier `fit`, or in a model that was saved after the unfreezing."""
         own = {id(weight) for layer in self.layers for weight in layer.weights}
-        return any(g._added and set(map(id, g._selection.members())) == own for g in optimizer.groups)
+        return any(r.added and set(map(id, r.selection.members())) == own for r in self._engine.groups.records())

@@ -8,9 +8,11 @@ import keras
 
 from keras_optx import optimizers
 from keras_optx.backends import keras_internals
+from keras_optx.engine.roster import Exclusions
 from keras_optx.loss_scale import LossScaleOptimizer
-from keras_optx.optimizer import Optimizer
+from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.saving import stock
+from keras_optx.settings.selection import Selection
 
 BY_NAME: dict[str, type[Optimizer]] = {name.lower(): getattr(optimizers, name) for name in optimizers.__all__}
 
@@ -44,7 +46,7 @@ def deserialize(config: dict[str, Any], custom_objects: dict[str, Any] | None = 
     return get(keras.optimizers.deserialize(config, custom_objects))
 
 
-def _is_stock(optimizer: Any) -> bool:
+def _is_stock(optimizer: object) -> bool:
     return type(optimizer).__module__.startswith("keras.") and type(optimizer).__name__.lower() in BY_NAME
 
 
@@ -61,15 +63,17 @@ def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
         raise ValueError("This Keras's `Muon` computes something else than ours, which is that of later releases.")
     ours = BY_NAME[type(optimizer).__name__.lower()](**keras_internals.stock_arguments(optimizer))
     keys, names = keras_internals.stock_exclusions(optimizer)
+    engine, _, io = parts_of(ours)
     if keys or names:
-        ours._exclude(lambda variable: keras_internals.stock_key(optimizer, variable) in keys, names)
+        listed = Selection(lambda variable: keras_internals.stock_key(optimizer, variable) in keys, "`var_list`")
+        engine.roster.exclusions = Exclusions(listed, names)
     if optimizer.built:
         ours.build(keras_internals.stock_variables(optimizer))
-    stock.adopt_state(ours, optimizer)
+    stock.adopt_state(engine, io, optimizer)
     return ours
 
 
-def _from_loss_scaling(wrapper: Any) -> LossScaleOptimizer:
+def _from_loss_scaling(wrapper: keras.optimizers.LossScaleOptimizer) -> LossScaleOptimizer:
     inner = from_keras(wrapper.inner_optimizer)
     ours = LossScaleOptimizer(inner, wrapper.initial_scale, wrapper.dynamic_growth_steps, wrapper.name)
     if wrapper.built:

@@ -13,14 +13,20 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import keras
 import numpy as np
 
 from keras_optx.ir.expression import Operand, Value, either, limit, minimum, one_minus_power, sqrt, where
+from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import hyperparameters
-from keras_optx.settings.hyperparameters import Choice, Flag, Number, check_integer
+from keras_optx.settings.hyperparameters import Choice, Constant, Count, Flag, Number, declared_settings
+from keras_optx.step import declarations
+from keras_optx.step.pipeline import Arguments
+from keras_optx.step.rule import Hyperparameters, Slots
+from keras_optx.step.stage import GradientStage
+from keras_optx.step.watch import MODES, ORDER, SCOPES, Watch
 
 __all__ = [
     "ClipMoment",
@@ -33,139 +39,194 @@ __all__ = [
     "SkipOnMomentNorm",
     "SkipOnNorm",
     "SkipOnValue",
+    "Watch",
 ]
 
 MAX_GUARDS = 16
 
 _NORM_EPSILON = 1e-6
 _LARGEST_SQUARE = float(np.finfo(np.float32).max)
-_SETTINGS = {
-    "limit": Number("(0, inf)"),
-    "factor": Number("(0, inf)"),
-    "decay": Number("[0, 1)"),
-    "order": Number("[1, inf]", fixed=True),
-    "scope": Choice("global", "group", "variable"),
-    "mode": Choice("step", "gradient"),
-    "bias_correction": Flag(),
-}
+_UNDECLARED = Number("[-inf, inf]")
 _register = keras.saving.register_keras_serializable("keras_optx")
 
 
-class Watch(Protocol):
-    """What the step offers a guard while it is being traced."""
+class Guard(GradientStage):
+    """The base class of guards. They cannot be changed once made; a number may be a schedule, or be set by a group.
 
-    raw_gradient: Value
-    average: Value  # The guard's own slot, and its own count. They exist only if they are used.
-    count: Value
+    A subclass declares hyperparameters and slots as an optimizer does, and defines `check(g, w, state, h, watch)`,
+    which returns the gradient that goes on to the next guard.
+    """
 
-    def number(self, name: str) -> Value: ...
-    def norm(self, x: Value, order: float, scope: str) -> Value: ...
-    def non_finite(self, x: Value, scope: str) -> Value: ...
-    def keep(self, average: Value, unless: Value) -> None: ...
-    def note_clip(self, condition: Value) -> None: ...
-    def skip(self, g: Value, condition: Value, mode: str) -> Value: ...
-
-
-class Guard:
-    """The base class of guards. They cannot be changed once made; a limit or a factor may be a schedule."""
-
-    order: float
-    mode: str
-    scope = "global"
+    slots = (SlotSpec("average"),)
+    scope: Any = "global"
 
     def __init__(self, **arguments: Any) -> None:
-        for name, value in arguments.items():
-            value = hyperparameters.deserialize(value)
-            checked = check_integer(value, name, 0) if name == "after" else _SETTINGS[name].check(value, name)
-            vars(self)[name] = checked
+        specs = declared_settings(type(self))
+        values = {name: hyperparameters.deserialize(value) for name, value in arguments.items()}
+        values |= hyperparameters.completed(type(self).__name__, specs, values)
+        self.settle_arguments(values)
+        for name, value in values.items():
+            spec = specs.get(name, _UNDECLARED if _is_number(value) else None)
+            vars(self)[name] = spec.check(value, name) if spec else value
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        """The gradient that goes on to the next guard."""
-        raise NotImplementedError
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if ignored := {"rule", "before_rule", "after_rule", "after_update"} & vars(cls).keys():
+            raise TypeError(f"{cls.__name__} defines `{min(ignored)}`, which a guard never runs. Define `check`.")
+        declarations.complete(cls)
+
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        """Updates the slots in `state`, tells `watch` of a clip or a skip, and returns the gradient."""
+        raise NotImplementedError("Define `check(g, w, state, h, watch)` as a static method.")
 
     def numbers(self) -> dict[str, Any]:
         """The arguments that reach the step as data."""
-        return {name: vars(self)[name] for name in ("limit", "factor", "decay", "after") if name in vars(self)}
+        specs = declared_settings(type(self))
+        declared = {name: vars(self)[name] for name, spec in specs.items() if isinstance(spec, Number)}
+        return declared | {name: value for name, value in vars(self).items() if name not in specs and _is_number(value)}
+
+    def arguments(self) -> Arguments:
+        specs, numbers = declared_settings(type(self)), self.numbers()
+        own = {name: spec if isinstance(spec := specs.get(name), Number) else _UNDECLARED for name in numbers}
+        return Arguments(own, numbers, dict(vars(self)))
+
+    def get_hyperparameter(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def set_hyperparameter(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"A guard cannot be changed. To vary `{name}` in training, give it as a schedule.")
+
+    __setattr__ = set_hyperparameter
 
     def get_config(self) -> dict[str, Any]:
-        names = inspect.signature(type(self)).parameters
-        return {name: hyperparameters.serialize(getattr(self, name)) for name in names}
+        return {name: hyperparameters.serialize(value) for name, value in self._given().items()}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Guard":
         return cls(**config)
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise AttributeError(f"A guard cannot be changed. To vary `{name}` in training, give it as a schedule.")
-
     def __repr__(self) -> str:
-        arguments = (f"{name}={getattr(self, name)!r}" for name in inspect.signature(type(self)).parameters)
-        return f"{type(self).__name__}({', '.join(arguments)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
 
-    def _scale_down(self, g: Value, watch: Watch, size: Value, bound: Value) -> Value:
-        scale = where(bound == 0, 1.0, minimum(1.0, bound / (size + _NORM_EPSILON)))
-        watch.note_clip(scale < 1)
-        return g * scale
+    def _given(self) -> dict[str, Any]:
+        parameters = inspect.signature(type(self)).parameters.values()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return dict(vars(self))
+        return {parameter.name: getattr(self, parameter.name) for parameter in parameters}
 
-    def _skip(self, g: Value, watch: Watch, condition: Operand) -> Value:
-        return watch.skip(g, either(condition, watch.non_finite(watch.raw_gradient, self.scope)), self.mode)
+
+def _is_number(value: Any) -> bool:
+    return hyperparameters.is_dynamic(value) or hyperparameters.as_float(value) is not None
+
+
+def _scale_down(g: Value, watch: Watch, size: Value, bound: Value) -> Value:
+    scale = where(bound == 0, 1.0, minimum(1.0, bound / (size + _NORM_EPSILON)))
+    watch.note_clip(scale < 1)
+    return g * scale
+
+
+def _skip(g: Value, h: Hyperparameters, watch: Watch, condition: Operand) -> Value:
+    return watch.skip(g, either(condition, watch.non_finite(watch.raw_gradient, h.scope)), h.mode)
 
 
 @_register
 class ClipValue(Guard):
     """Clips each element to `[-limit, limit]`."""
 
-    def __init__(self, limit: Any) -> None:
-        super().__init__(limit=limit)
+    limit = Number("(0, inf)")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        watch.note_clip(watch.norm(g, math.inf, "variable") > watch.number("limit"))
-        return limit(g, watch.number("limit"))
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        watch.note_clip(watch.norm(g, math.inf, "variable") > h.limit)
+        return limit(g, h.limit)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, limit: Any,
+        ) -> None: ...
+        # fmt: on
 
 
 @_register
 class ClipNorm(Guard):
     """`g *= min(1, limit / (norm(g) + 1e-6))`."""
 
-    def __init__(self, limit: Any, order: float = 2, scope: str = "global") -> None:
-        super().__init__(limit=limit, order=order, scope=scope)
+    limit = Number("(0, inf)")
+    order = Constant(ORDER, default=2)
+    scope = Choice(*SCOPES, default="global")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        return self._scale_down(g, watch, watch.norm(g, self.order, self.scope), watch.number("limit"))
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        return _scale_down(g, watch, watch.norm(g, h.order, h.scope), h.limit)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, limit: Any, order: float = 2, scope: str = "global",
+        ) -> None: ...
+        # fmt: on
 
 
 @_register
 class SkipNonFinite(Guard):
     """Fires on any NaN or infinity."""
 
-    def __init__(self, mode: str = "step", scope: str = "global") -> None:
-        super().__init__(mode=mode, scope=scope)
+    mode = Choice(*MODES, default="step")
+    scope = Choice(*SCOPES, default="global")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        return self._skip(g, watch, 0.0)
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        return _skip(g, h, watch, 0.0)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, mode: str = "step", scope: str = "global",
+        ) -> None: ...
+        # fmt: on
 
 
 @_register
 class SkipOnValue(Guard):
     """Fires when any element has `abs(g) >= limit`."""
 
-    def __init__(self, limit: Any, mode: str = "step", scope: str = "global") -> None:
-        super().__init__(limit=limit, mode=mode, scope=scope)
+    limit = Number("(0, inf)")
+    mode = Choice(*MODES, default="step")
+    scope = Choice(*SCOPES, default="global")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        return self._skip(g, watch, watch.norm(g, math.inf, self.scope) >= watch.number("limit"))
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        return _skip(g, h, watch, watch.norm(g, math.inf, h.scope) >= h.limit)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, limit: Any, mode: str = "step", scope: str = "global",
+        ) -> None: ...
+        # fmt: on
 
 
 @_register
 class SkipOnNorm(Guard):
     """Fires when `norm(g) + 1e-6 > limit`."""
 
-    def __init__(self, limit: Any, order: float = 2, scope: str = "global", mode: str = "step") -> None:
-        super().__init__(limit=limit, order=order, scope=scope, mode=mode)
+    limit = Number("(0, inf)")
+    order = Constant(ORDER, default=2)
+    scope = Choice(*SCOPES, default="global")
+    mode = Choice(*MODES, default="step")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        size = watch.norm(g, self.order, self.scope)
-        return self._skip(g, watch, size + _NORM_EPSILON > watch.number("limit"))
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        return _skip(g, h, watch, watch.norm(g, h.order, h.scope) + _NORM_EPSILON > h.limit)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, limit: Any, order: float = 2, scope: str = "global", mode: str = "step",
+        ) -> None: ...
+        # fmt: on
 
 
 class _MomentGuard(Guard):
@@ -176,38 +237,44 @@ class _MomentGuard(Guard):
     acts once `n > after`, and leaves out elements whose `q` was still 0.
     """
 
-    bias_correction: bool
+    positional = ("factor", "after", "decay", "bias_correction")
+    factor = Number("(0, inf)", default=5.0)
+    decay = Number("[0, 1)", default=0.999)
+    after = Count(default=100)
+    bias_correction = Flag(default=True)
 
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        factor, decay = vars(self)["factor"], vars(self)["decay"]
-        if isinstance(factor, float) and isinstance(decay, float) and factor**2 * (1 - decay) >= 1 - 1e-12:
+    def settle_arguments(self, arguments: dict[str, Any]) -> None:
+        factor, decay = (hyperparameters.as_float(arguments[name]) for name in ("factor", "decay"))
+        if factor is not None and decay is not None and decay >= 0 and factor * factor * (1 - decay) >= 1 - 1e-12:
             warnings.warn(
                 f"{type(self).__name__} can never act with factor={factor} and decay={decay}, because a spike "
                 f"raises its own limit. Use a factor below {1 / math.sqrt(1 - decay):.3g}, or a larger decay.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
-    def _observe(self, g: Value, watch: Watch) -> tuple[Value, Value]:
-        """Updates the average. Returns it as it is if the gradient is finite, and whether that is not so."""
-        decay = watch.number("decay")
-        average = decay * watch.average + (1 - decay) * minimum(g * g, _LARGEST_SQUARE)
-        spoiled = watch.non_finite(watch.raw_gradient, self.scope)
+
+class _Moment:
+    """A moment guard's average, `before` this gradient and `after` it, if that is finite."""
+
+    def __init__(self, g: Value, state: Slots, h: Hyperparameters, watch: Watch, scope: str) -> None:
+        self._g, self._h, self._watch = g, h, watch
+        self.before = state.average
+        self.after = state.average = h.decay * self.before + (1 - h.decay) * minimum(g * g, _LARGEST_SQUARE)
+        self.spoiled = watch.non_finite(watch.raw_gradient, scope)
         if g is not watch.raw_gradient:  # An earlier guard may have spread a NaN from another scope.
-            spoiled = either(spoiled, watch.non_finite(g, self.scope))
-        watch.keep(average, unless=spoiled)
-        return average, spoiled
+            self.spoiled = either(self.spoiled, watch.non_finite(g, scope))
+        watch.hold(self.spoiled)
 
-    def _limit(self, watch: Watch, average: Value, count: Value) -> tuple[Value, Value]:
+    def limit(self, average: Value, count: Value) -> tuple[Value, Value]:
         """`L`, and whether each element takes part."""
-        divisor = one_minus_power(watch.number("decay"), count) if self.bias_correction else 1.0
-        takes_part = where(count > watch.number("after"), watch.average > 0, 0.0)
-        return watch.number("factor") / sqrt(divisor) * sqrt(average), takes_part
+        h = self._h
+        divisor = one_minus_power(h.decay, count) if h.bias_correction else 1.0
+        return h.factor / sqrt(divisor) * sqrt(average), where(count > h.after, self.before > 0, 0.0)
 
-    def _norms(self, g: Value, watch: Watch) -> tuple[Value, Value]:
-        """The norms of the gradient and of its limit."""
-        bound, takes_part = self._limit(watch, self._observe(g, watch)[0], watch.count + 1)
-        size, bound = (watch.norm(where(takes_part, x, 0.0), self.order, self.scope) for x in (g, bound))
+    def norms(self) -> tuple[Value, Value]:
+        """Those of the gradient and of its limit."""
+        h, (bound, takes_part) = self._h, self.limit(self.after, self._watch.count + 1)
+        size, bound = (self._watch.norm(where(takes_part, x, 0.0), h.order, h.scope) for x in (self._g, bound))
         return size, bound
 
 
@@ -215,77 +282,81 @@ class _MomentGuard(Guard):
 class ClipMoment(_MomentGuard):
     """Clips each element to `[-L, L]`, where `L` is `factor` times its root mean square so far."""
 
-    def __init__(self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True) -> None:
-        super().__init__(factor=factor, after=after, decay=decay, bias_correction=bias_correction)
-
-    def act(self, g: Value, watch: Watch) -> Value:
-        average, spoiled = self._observe(g, watch)
-        bound, takes_part = self._limit(watch, where(spoiled, watch.average, average), watch.count + 1 - spoiled)
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        q = _Moment(g, state, h, watch, "global")
+        bound, takes_part = q.limit(where(q.spoiled, q.before, q.after), watch.count + 1 - q.spoiled)
         bound = where(takes_part, bound, abs(g))
         watch.note_clip(watch.norm(abs(g) > bound, math.inf, "variable"))
         return limit(g, bound)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
+        ) -> None: ...
+        # fmt: on
 
 
 @_register
 class ClipMomentNorm(_MomentGuard):
     """`g *= min(1, norm(L) / (norm(g) + 1e-6))`, with `L` as in `ClipMoment`."""
 
-    def __init__(
-        self,
-        factor: Any = 5.0,
-        after: int = 100,
-        decay: Any = 0.999,
-        bias_correction: bool = True,
-        order: float = 2,
-        scope: str = "group",
-    ) -> None:
-        super().__init__(
-            factor=factor, after=after, decay=decay, bias_correction=bias_correction, order=order, scope=scope
-        )
+    order = Constant(ORDER, default=2)
+    scope = Choice(*SCOPES, default="group")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        return self._scale_down(g, watch, *self._norms(g, watch))
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        return _scale_down(g, watch, *_Moment(g, state, h, watch, h.scope).norms())
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
+            order: float = 2, scope: str = "group",
+        ) -> None: ...
+        # fmt: on
 
 
 @_register
 class SkipOnMoment(_MomentGuard):
     """Fires when any element has `abs(g) > L`, with `L` as in `ClipMoment`."""
 
-    def __init__(
-        self,
-        factor: Any = 5.0,
-        after: int = 100,
-        decay: Any = 0.999,
-        bias_correction: bool = True,
-        mode: str = "step",
-        scope: str = "global",
-    ) -> None:
-        super().__init__(
-            factor=factor, after=after, decay=decay, bias_correction=bias_correction, mode=mode, scope=scope
-        )
+    mode = Choice(*MODES, default="step")
+    scope = Choice(*SCOPES, default="global")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        bound, takes_part = self._limit(watch, self._observe(g, watch)[0], watch.count + 1)
-        return self._skip(g, watch, watch.norm(where(takes_part, abs(g) > bound, 0.0), math.inf, self.scope))
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        q = _Moment(g, state, h, watch, h.scope)
+        bound, takes_part = q.limit(q.after, watch.count + 1)
+        return _skip(g, h, watch, watch.norm(where(takes_part, abs(g) > bound, 0.0), math.inf, h.scope))
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
+            mode: str = "step", scope: str = "global",
+        ) -> None: ...
+        # fmt: on
 
 
 @_register
 class SkipOnMomentNorm(_MomentGuard):
     """Fires when `norm(g) + 1e-6 > norm(L)`, with `L` as in `ClipMoment`."""
 
-    def __init__(
-        self,
-        factor: Any = 5.0,
-        after: int = 100,
-        decay: Any = 0.999,
-        bias_correction: bool = True,
-        order: float = 2,
-        scope: str = "group",
-        mode: str = "step",
-    ) -> None:
-        moment = {"factor": factor, "after": after, "decay": decay, "bias_correction": bias_correction}
-        super().__init__(**moment, order=order, scope=scope, mode=mode)
+    order = Constant(ORDER, default=2)
+    scope = Choice(*SCOPES, default="group")
+    mode = Choice(*MODES, default="step")
 
-    def act(self, g: Value, watch: Watch) -> Value:
-        size, bound = self._norms(g, watch)
-        return self._skip(g, watch, where(bound == 0, 0.0, size + _NORM_EPSILON > bound))
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        size, bound = _Moment(g, state, h, watch, h.scope).norms()
+        return _skip(g, h, watch, where(bound == 0, 0.0, size + _NORM_EPSILON > bound))
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
+            order: float = 2, scope: str = "group", mode: str = "step",
+        ) -> None: ...
+        # fmt: on

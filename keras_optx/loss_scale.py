@@ -1,17 +1,18 @@
 """Dynamic loss scaling that costs what the gradients cost."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import keras
 
-from keras_optx.backends import Copies, Rows, Tensor, Variable, backend
+from keras_optx.backends import Copies, Rows, Tensor, Variable, backend, keras_internals
 from keras_optx.engine import loops
-from keras_optx.engine.engine import Gathered
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.roster import as_list
-from keras_optx.optimizer import Optimizer
+from keras_optx.engine.stepper import Gathered
+from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.settings import hyperparameters
 from keras_optx.step.plan import Action
 
@@ -26,10 +27,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     inner optimizer's attributes and methods as its own. Pass it to `compile`, which then adds no wrapper.
     """
 
-    def __new__(cls, inner_optimizer: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(inner_optimizer, "optimizers"):  # A `MultiOptimizer` has no one fused step to unscale in.
-            return keras.optimizers.LossScaleOptimizer(inner_optimizer, *args, **kwargs)
-        return super().__new__(cls)
+    if not TYPE_CHECKING:  # Editors would show its arguments, and not those below.
+
+        def __new__(cls, inner_optimizer: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if hasattr(inner_optimizer, "optimizers"):  # A `MultiOptimizer` has no one fused step to unscale in.
+                return keras.optimizers.LossScaleOptimizer(inner_optimizer, *args, **kwargs)
+            return super().__new__(cls)
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         scale = _INITIAL_SCALE.check(initial_scale, "initial_scale")
         steps = hyperparameters.check_integer(dynamic_growth_steps, "dynamic_growth_steps", 1)
         super().__init__(inner_optimizer, scale, steps, name=name, **kwargs)
-        for attribute in (*inner_optimizer._settings.specs, "_trainable_variables"):
+        for attribute in (*parts_of(inner_optimizer).engine.settings.specs, "_trainable_variables"):
             self.__dict__.pop(attribute, None)
         # Made at once, so that a scale can be restored before the first step.
         self.step_counter = self.add_variable((), dtype="int", name="step_counter")
@@ -52,13 +55,13 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def __getattr__(self, name: str) -> Any:
         inner = vars(self).get("inner_optimizer")
-        if inner is None or (name.startswith("_") and name != "_listed_variables"):
+        if inner is None or name.startswith("_"):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
         return getattr(inner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         inner = vars(self).get("inner_optimizer")
-        if inner is not None and name in inner._settings.specs:
+        if inner is not None and name in parts_of(inner).engine.settings.specs:
             if name == "loss_scale_factor" and value is not None:
                 raise ValueError("`loss_scale_factor` cannot be set under a LossScaleOptimizer, which sets the scale.")
             setattr(inner, name, value)
@@ -71,6 +74,10 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def build(self, var_list: Sequence[Variable]) -> None:
         self.inner_optimizer.build(var_list)
+
+    def bind(self, model: keras.Model) -> Self:
+        self.inner_optimizer.bind(model)
+        return self
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Sequence[str] | None = None) -> None:
         self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
@@ -89,12 +96,14 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
         """As the inner optimizer's, with the loss scaled."""
-        return loops.minimize(self, loss_fn, variables)
+        return loops.minimize(self, parts_of(self.inner_optimizer).engine, loss_fn, variables)
 
     def stateless_apply(
         self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], trainable_variables: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        return loops.stateless_apply(self, optimizer_variables, grads, trainable_variables)
+        return loops.stateless_apply(
+            self, parts_of(self.inner_optimizer).engine, optimizer_variables, grads, trainable_variables
+        )
 
     def check_finite(self, grads: Sequence[Any]) -> Tensor:
         values = [g.values if isinstance(g, Rows) or hasattr(g, "dense_shape") else g for g in grads if g is not None]
@@ -103,8 +112,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def _if_finite(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
         if not (grads := as_list(grads, "grads")):
             return
-        inner = self.inner_optimizer
-        inner._engine.gather(action, inner._prepare(action, variables), grads, self._run_if_finite)
+        stepper = parts_of(self.inner_optimizer).stepper
+        stepper.gather(action, stepper.entries_for(action, variables), grads, self._run_if_finite)
 
     def _finite_everywhere(self, gradients: Sequence[Any]) -> Tensor:
         if not isinstance(gradients[0], Copies):
@@ -114,12 +123,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @exclusive
     def _run_if_finite(self, gathered: Gathered) -> None:
-        engine = self.inner_optimizer._engine
+        engine, stepper, _ = parts_of(self.inner_optimizer)
         finite = self._finite_everywhere(gathered.gradients)
         scale = backend.read(self.dynamic_scale)
         unscale = 1 / backend.cast(scale, backend.scalar_dtype)
         touched = engine.variables_of([*gathered.entries, *engine.store.listed()])
-        backend.when(finite, lambda: engine.run(gathered, unscale), touched)
+        backend.when(finite, lambda: stepper.run(gathered, unscale), touched)
 
         where, steps = backend.functions["where"], backend.read(self.step_counter) + 1
         grows = steps >= self.dynamic_growth_steps
@@ -159,8 +168,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             store[str(i)] = backend.to_numpy(variable)
 
     def load_own_variables(self, store: Any) -> None:
-        # Keras's wrapper writes the same variables first, once it is built, so its files load too.
-        names, own = set(store.keys()), list(enumerate(self._variables))
-        if all(str(i) in names and store[str(i)].shape == () for i, _ in own):
-            for i, variable in own:
-                variable.assign(store[str(i)])
+        keras_internals.load_scale(self, store)
+
+
+# As for editors, so for `help`.
+LossScaleOptimizer.__new__.__signature__ = inspect.signature(LossScaleOptimizer.__init__)  # type: ignore[attr-defined]

@@ -2,32 +2,45 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 
 from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.engine import averaging, loops, reports, summary
-from keras_optx.engine.engine import Engine
+from keras_optx.engine import Engine, averaging, loops, reports, summary
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.roster import Exclusions, as_list, checked_variables
+from keras_optx.engine.stepper import Stepper
 from keras_optx.guards import MAX_GUARDS, Guard
-from keras_optx.ir.expression import Column, Value
+from keras_optx.ir.expression import Value
 from keras_optx.saving import configs, weight_files
 from keras_optx.saving.state import StateIO
-from keras_optx.settings import hyperparameters
+from keras_optx.settings import DEFAULT, Settings, hyperparameters
 from keras_optx.settings.groups import Group, Groups
-from keras_optx.settings.hyperparameters import Choice, ClipLimit, Flag, Integer, LossScale, Number, Period
+from keras_optx.settings.hyperparameters import Choice, Flag, Integer, LossScale, Number, Period, Setting
 from keras_optx.settings.selection import Selection
-from keras_optx.settings.values import Settings
-from keras_optx.state.names import ACCUMULATOR, CLIPS, guard_name
-from keras_optx.state.store import Entry
 from keras_optx.step import declarations
+from keras_optx.step.pipeline import Pipeline
 from keras_optx.step.plan import Action
 from keras_optx.step.rule import Hyperparameters, Slots
+from keras_optx.step.stage import UpdateStage
+from keras_optx.step.stages import CLIPS, Clips, CoupledDecay, UpdateScale, WeightAverage, WeightDecay
 
 
-class Optimizer(keras.optimizers.Optimizer):
+class Parts(NamedTuple):
+    """What an optimizer is made of. They are plain objects, so neither Keras nor TensorFlow walks into them."""
+
+    engine: Engine
+    stepper: Stepper
+    io: StateIO
+
+
+def parts_of(optimizer: "Optimizer") -> Parts:
+    """For the rest of this package. It is no attribute, which could clash with a subclass's."""
+    return Parts(optimizer._engine, optimizer._stepper, optimizer._io)  # noqa: SLF001
+
+
+class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     """The base class of keras-optx's optimizers, which all take these arguments.
 
     Any number may also be a `LearningRateSchedule`, or a callable that takes no arguments.
@@ -53,25 +66,21 @@ class Optimizer(keras.optimizers.Optimizer):
         seed: Of that rounding.
     """
 
-    slots: ClassVar[Sequence[Column]] = ()
-    defaults: ClassVar[Mapping[str, Any]] = {}  # For arguments that it inherits, such as the learning rate.
-    # The arguments that may follow the learning rate by position. `...` stands for the parent's, which default to last.
-    positional: ClassVar[Sequence[Any]] = ()
-
     built: bool
 
-    weight_decay = Number(off=0.0, traced_when_off=True)
-    clipnorm = ClipLimit()
-    clipvalue = ClipLimit()
-    global_clipnorm = ClipLimit(per_group=False)
-    use_ema = Flag()
-    ema_momentum = Number("[0, 1]")
-    ema_overwrite_frequency = Period(1)
+    # In the order in which they are saved.
+    weight_decay = WeightDecay.weight_decay
+    clipnorm = Clips.clipnorm
+    clipvalue = Clips.clipvalue
+    global_clipnorm = Clips.global_clipnorm
+    use_ema = WeightAverage.use_ema
+    ema_momentum = WeightAverage.ema_momentum
+    ema_overwrite_frequency = WeightAverage.ema_overwrite_frequency
     loss_scale_factor = LossScale(per_group=False)
     gradient_accumulation_steps = Period(2, per_group=False)
-    l2 = Number(off=0.0)
-    weight_decay_mode = Choice("scaled", "absolute")
-    update_scale = Number()
+    l2 = CoupledDecay.l2
+    weight_decay_mode = WeightDecay.weight_decay_mode
+    update_scale = UpdateScale.update_scale
     gradient_scale = Number("(-inf, inf)")
     lr_multiplier = Number()
     lazy = Flag()
@@ -110,19 +119,19 @@ class Optimizer(keras.optimizers.Optimizer):
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
-        values = {**locals(), **kwargs}
-        specs = {"learning_rate": Number(), **self._declared_settings()}
-        values = {name: spec.default for name, spec in specs.items()} | values
-        if missing := [name for name in specs if values[name] is hyperparameters.REQUIRED]:
-            raise TypeError(f"{type(self).__name__} declares `{missing[0]}` without a default, and was given none.")
+        given = {**locals(), **kwargs}
+        owners = self._owners()
+        specs: dict[str, Setting] = {"learning_rate": Number()}
+        for owner in reversed(owners):
+            specs |= hyperparameters.declared_settings(type(owner))
+        values = hyperparameters.completed(type(self).__name__, specs, given)
+        self.settle_arguments(values)
         guards = _checked_list(guards, Guard, "guards")
         if len(guards) > MAX_GUARDS:
             raise ValueError(f"Argument `guards` may hold at most {MAX_GUARDS}. Received {len(guards)}.")
-        for index, guard in enumerate(guards):
-            for argument, value in guard.numbers().items():
-                specs[f"{guard_name(index)}.{argument}"] = Number(per_group=False)
-                values[f"{guard_name(index)}.{argument}"] = value
-        settings = Settings(specs, values)
+        declarations.check_slots(type(self).__name__, [slot for owner in owners for slot in owner.slots], specs)
+        pipeline = Pipeline([(guard, guard.arguments()) for guard in guards], owners, owners[0].rule)
+        settings = Settings(specs | pipeline.guard_specs, values | pipeline.guard_values, pipeline.full_names)
         if sum(values[clip] is not None for clip in CLIPS) > 1:
             received = ", ".join(f"{clip}={values[clip]}" for clip in sorted(CLIPS))
             raise ValueError(
@@ -130,44 +139,53 @@ class Optimizer(keras.optimizers.Optimizer):
             )
         unknown = {key: value for key, value in kwargs.items() if key not in specs}
         with backend.recurring_names():
-            super().__init__(_keras_rate(settings.get(0, "learning_rate")), name=name, **unknown)
+            super().__init__(_keras_rate(settings["learning_rate"]), name=name, **unknown)
 
-        # Plain objects, so that neither Keras nor TensorFlow walks into them when saving.
-        self._engine = Engine(self, settings, tuple(guards))
-        self._settings = settings
+        self._engine = Engine(self, settings, pipeline, self._variables)
+        self._stepper, self._io = Stepper(self._engine), StateIO(self._engine)
         for group in _checked_list(groups, Group, "groups"):
-            self.groups._attach(group, added=False)
+            self.groups.attach(group, added=False)
         self._engine.refresh()
-        self._state = StateIO(self, self._engine)
         self._checkpointing = None
-        if backend.name == "tensorflow":
+        if backend.has_checkpoints:
             from keras_optx.saving.tf_checkpoint import Checkpointing
 
-            self._checkpointing = Checkpointing(self, self._engine, self._state)
+            self._checkpointing = Checkpointing(self._engine, self._io)
 
-    def _declared_settings(self) -> dict[str, hyperparameters.Setting]:
-        return hyperparameters.declared_settings(type(self))
+    def _owners(self) -> Sequence["Optimizer"]:
+        """The optimizer whose rule it has, and each wrapper around that."""
+        return (self,)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if "update_step" in vars(cls):
+            raise TypeError(f"{cls.__name__} defines `update_step`, which a fused step never calls. Define `rule`.")
         declarations.complete(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
         declared = getattr(type(self), name, None)
-        if not isinstance(declared, hyperparameters.Setting | property):
+        if not isinstance(declared, Setting | property):
             super().__setattr__(name, value)
-        elif "_settings" in vars(self):  # Until then it is Keras's constructor, setting defaults of its own.
+        elif "_engine" in vars(self):  # Until then it is Keras's constructor, setting defaults of its own.
             object.__setattr__(self, name, value)
+
+    def get_hyperparameter(self, name: str) -> Any:
+        """What the attribute of that name gives."""
+        if name == "learning_rate":
+            return self.learning_rate
+        return self._engine.settings[name]
+
+    def set_hyperparameter(self, name: str, value: Any) -> None:
+        """What assigning the attribute of that name does."""
+        if name == "learning_rate":
+            self.learning_rate = value
+        else:
+            self._engine.change({(DEFAULT, name): value})
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         """Updates the slots in `state`, and returns what is subtracted from the variable."""
         raise NotImplementedError("Define `rule(g, w, state, h)` as a static method.")
-
-    @staticmethod
-    def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
-        """The variable's final value, given that after the decay and the step. It runs on every row, lazy or not."""
-        return w
 
     def variable_options(self, variable: Variable) -> Mapping[str, Hashable]:
         """Plain values that the rule sees on `h` for this variable, beside the options or in place of them."""
@@ -177,6 +195,17 @@ class Optimizer(keras.optimizers.Optimizer):
         """What the rule saw as `h` in the last update, outside any group, in plain numbers."""
         return reports.last_update(self._engine, asked_for)
 
+    def bind(self, model: keras.Model) -> Self:
+        """Tells the optimizer which model it trains, and returns the optimizer. `fit` and `save` need no such call.
+
+        In a loop of your own, groups can then match layers that are still frozen, and are saved by their place in the
+        model; and the first `apply` or `minimize` may leave out the variables.
+        """
+        if not isinstance(model, keras.Model):
+            raise TypeError(f"Argument `model` must be a Keras model. Received: model={model!r}")
+        self._engine.link.bind(model)
+        return self
+
     # Steps.
 
     @backend.untraced
@@ -185,7 +214,7 @@ class Optimizer(keras.optimizers.Optimizer):
         """Creates the state of those `variables` that have none yet. The rest keep theirs."""
         self._engine.enrol(as_list(variables, "variables"))
         was_built, self.built = self.built, True
-        is_resumed = not was_built and self._state.finish_restoring()
+        is_resumed = not was_built and self._io.finish_restoring()
         if self._checkpointing:
             (self._checkpointing.restore_new_slots if is_resumed else self._checkpointing.drop_deferred)()
 
@@ -202,23 +231,23 @@ class Optimizer(keras.optimizers.Optimizer):
     @backend.untraced
     def step(self) -> None:
         """Applies the accumulated sums and clears them. A variable that was given no gradient stays as it is."""
-        if not self._accumulating():
+        if not (entries := self._stepper.accumulating()):
             raise RuntimeError("`step` applies what `accumulate` was given, and that has not been called.")
-        self._engine.gather(Action.STEP, self._accumulating(), None, self._engine.run)
+        self._stepper.gather(Action.STEP, entries, None, self._stepper.run)
 
     @backend.untraced
     def zero_grad(self) -> None:
         """Discards the accumulated sums."""
-        if self._accumulating():
-            self._engine.gather(Action.ZERO_GRAD, self._accumulating(), None, self._engine.run)
+        if entries := self._stepper.accumulating():
+            self._stepper.gather(Action.ZERO_GRAD, entries, None, self._stepper.run)
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
         """Takes a step down the gradient of `loss_fn()`, and returns the loss before the step.
 
         `variables` default, on TensorFlow, to the trainable variables that `loss_fn` uses, and elsewhere to
-        those that the optimizer was built with.
+        those that the optimizer was built with, or its model's.
         """
-        return loops.minimize(self, loss_fn, variables)
+        return loops.minimize(self, self._engine, loss_fn, variables)
 
     def broadcast_variables(self, variables: Sequence[Variable] | None = None) -> None:
         """Gives every replica the first one's values. Every worker calls it, outside `strategy.run`.
@@ -234,36 +263,12 @@ class Optimizer(keras.optimizers.Optimizer):
     def stateless_apply(
         self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], trainable_variables: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        return loops.stateless_apply(self, optimizer_variables, grads, trainable_variables)
+        return loops.stateless_apply(self, self._engine, optimizer_variables, grads, trainable_variables)
 
     def _run(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
         if grads := as_list(grads, "grads"):
-            self._engine.gather(action, self._prepare(action, variables), grads, self._engine.run)
-            reports.watch_eager_steps(self._engine)
-
-    def _prepare(self, action: Action, variables: Any) -> tuple[Entry, ...]:
-        if action is Action.ACCUMULATE and self.gradient_accumulation_steps:
-            raise ValueError("Use either `accumulate` or `gradient_accumulation_steps`, not both.")
-        if variables is None and not self.built:
-            raise ValueError(
-                "When passing `grads` without `variables`, the optimizer must already be built. "
-                "Call `optimizer.build(variables)` first."
-            )
-        if action is Action.ACCUMULATE and not self.manual_accumulation:
-            backend.once(lambda: setattr(self, "manual_accumulation", True))
-        if variables is None:
-            return tuple(self._engine.store.listed())
-        variables = as_list(variables, "trainable_variables")
-        if entries := self._engine.entries_of_last_call(variables):
-            return entries
-        if not self.built or not all(map(self._engine.store.find, variables)):
-            backend.check_context(self._iterations, list(filter(backend.is_variable, variables)))
-            backend.once(lambda: self.build(variables))
-        return self._engine.enrol(variables)
-
-    def _accumulating(self) -> tuple[Entry, ...]:
-        entries = self._engine.store.listed() if self.manual_accumulation else ()
-        return tuple(entry for entry in entries if ACCUMULATOR in entry.columns)
+            self._stepper.gather(action, self._stepper.entries_for(action, variables), grads, self._stepper.run)
+            reports.watch_eager_steps(self._engine, self._stepper.calls)
 
     @property
     def lowering(self) -> str | None:
@@ -271,7 +276,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
         It is `None` before the first.
         """
-        return self._engine.lowering_name
+        return self._stepper.lowering_name
 
     # Hyperparameters and groups.
 
@@ -283,7 +288,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def learning_rate(self, value: Any) -> None:
         variable = self._engine.rate_variable
         if callable(value):
-            self._settings.change({(0, "learning_rate"): value})
+            self._engine.change({(DEFAULT, "learning_rate"): value})
             self._learning_rate = value
             if variable is not None:
                 self._untrack_variable(variable)
@@ -295,16 +300,16 @@ class Optimizer(keras.optimizers.Optimizer):
         elif hyperparameters.as_float(value) is None and (keras.ops.is_tensor(value) or backend.is_variable(value)):
             variable.assign(value)
         else:
-            self._settings.change({(0, "learning_rate"): value})
-            variable.assign(backend.constant(self._settings.get(0, "learning_rate"), variable.dtype))
+            self._engine.change({(DEFAULT, "learning_rate"): value})
+            variable.assign(backend.constant(self._engine.settings["learning_rate"], variable.dtype))
 
     @property
     def groups(self) -> Groups:
-        return self._engine.roster.groups
+        return self._engine.groups
 
     @property
     def guards(self) -> tuple[Guard, ...]:
-        return tuple(self._engine.guards)
+        return self._engine.guards
 
     def add_group(self, group: Group, model: keras.Model | None = None) -> Group:
         """Adds a group, which takes its variables from earlier patterns, layers and predicates.
@@ -312,40 +317,14 @@ class Optimizer(keras.optimizers.Optimizer):
         All state is kept, and new variables start at `t = 1`. With `model`, `fit` takes up the group and any
         layers that have been unfrozen, even in the middle of an epoch.
         """
-        if model is not None:
-            keras_internals.attach_state(model)
-        self._engine.check_attached()
-        group = self._engine.roster.add_group(group, model)
-        self._engine.refresh()
-        if model is not None:
-            self._follow(model)
-            self._retrace(model)
-        elif self.built:
-            self.build([variable for variable in group._selection.members() if variable.trainable])
-        return group
-
-    def _retrace(self, model: keras.Model) -> None:
-        self._settings.forget_traces()
-        keras_internals.retrace(model)
-
-    def _follow(self, model: keras.Model | None) -> None:
-        """Builds on the model's trainable variables, if they are not the ones that are listed."""
-        is_own = model is not None and keras_internals.unwrap(getattr(model, "optimizer", None)) is self
-        if model is not None and is_own and self.built:
-            variables = model.trainable_variables
-            if list(map(id, variables)) != list(map(id, self._listed_variables())):
-                self.build(variables)
-            keras_internals.tell_wrapper(model, variables)
+        return self._engine.add_group(group, model)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Sequence[str] | None = None) -> None:
         """As in Keras. It holds across groups, covers `l2` too, and is saved."""
         if self.built:
             raise ValueError("`exclude_from_weight_decay()` can only be configured before the optimizer is built.")
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
-        self._exclude(None if var_list is None else list(var_list), names)
-
-    def _exclude(self, target: Any, names: Sequence[str]) -> None:
-        selection = None if target is None else Selection(target, "`var_list`")
+        selection = None if var_list is None else Selection(list(var_list), "`var_list`")
         self._engine.roster.exclusions = Exclusions(selection, names)
 
     # Reporting.
@@ -361,7 +340,9 @@ class Optimizer(keras.optimizers.Optimizer):
     def summary(self, line_length: int | None = None, print_fn: Callable[[str], Any] | None = None) -> None:
         """Prints each group's variables, hyperparameters, state memory and lowering."""
         shared = inspect.signature(Optimizer.__init__).parameters
-        summary.print_summary(self, self._engine, {k: p.default for k, p in shared.items()}, line_length, print_fn)
+        summary.print_summary(
+            self._engine, self.lowering, {k: p.default for k, p in shared.items()}, line_length, print_fn
+        )
 
     # The weight average.
 
@@ -383,55 +364,55 @@ class Optimizer(keras.optimizers.Optimizer):
         if not averaging.averaged(self._engine.store):
             raise AttributeError("The optimizer keeps no weight average.")
         averages = averaging.averages(self._engine.store)
-        if len(averages) < len(self._listed_variables()) and keras_internals.swaps_averages_by_the_models_order():
+        if (
+            len(averages) < len(self._engine.listed_variables())
+            and keras_internals.swaps_averages_by_the_models_order()
+        ):
             raise NotImplementedError("`SwapEMAWeights` needs Keras 3.15 or later if some variables have no average.")
         return averages
 
     # State.
 
-    def _listed_variables(self) -> list[Variable]:
-        return [entry.variable for entry in self._engine.store.listed()]
-
     @property
     def variables(self) -> list[keras.Variable]:
         """The step count, the learning rate, the slots of each variable being trained, then our bookkeeping."""
-        if backend.name == "jax" and keras_internals.is_jax_trainer_asking():
-            self._follow(keras_internals.calling_model(self))
+        if backend.fit_is_stateless and self._engine.link.look().jax_trainer:
+            self._engine.follow_model()
         return [*self._variables, *self._engine.store.variables()]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as NumPy arrays and plain Python values."""
-        return self._state.take()
+        return self._io.take()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores `state_dict()`, or raises a `ValueError` that names the first mismatch and changes nothing."""
-        self._state.restore(state)
+        self._io.restore(state)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the values of `variables`: this optimizer's, or those of its stock Keras twin."""
-        weight_files.set_weights(self, weights)
+        weight_files.set_weights(self._engine, self._io, weights)
 
     def save_own_variables(self, store: Any) -> None:
-        self._follow(keras_internals.calling_model(self))
-        weight_files.save(self._state, store)
+        self._engine.follow_caller()
+        weight_files.save(self._io, store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._follow(keras_internals.calling_model(self))
-        weight_files.load(self, store)
+        self._engine.follow_caller()
+        weight_files.load(self._engine, self._io, store)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         assert self._checkpointing
         return self._checkpointing.children(save_type)
 
     def get_config(self) -> dict[str, Any]:
-        self._follow(keras_internals.calling_model(self))
+        self._engine.follow_caller()
         return {"name": self.name, **configs.of_engine(self._engine)}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
         arguments, exclusions = configs.read(config, custom_objects)
         optimizer = cls(**arguments)
-        optimizer._engine.roster.exclusions = exclusions
+        parts_of(optimizer).engine.roster.exclusions = exclusions
         return optimizer
 
 

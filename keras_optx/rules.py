@@ -10,8 +10,6 @@ from typing import Any
 from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.ir import expression
 from keras_optx.ir.expression import (
-    WEIGHT,
-    Column,
     Operand,
     Value,
     exp,
@@ -29,11 +27,13 @@ from keras_optx.ir.expression import (
     tanh,
     where,
 )
+from keras_optx.ir.slots import SlotSpec, Start
 from keras_optx.settings import hyperparameters
 from keras_optx.settings.hyperparameters import Choice, Constant, Epsilon, Flag, Integer, Number, Patterns
 from keras_optx.settings.selection import path_of
 from keras_optx.step import rule
 from keras_optx.step.rule import Hyperparameters, RuleError, Slots
+from keras_optx.step.watch import ORDER
 
 __all__ = [
     "Choice",
@@ -72,7 +72,7 @@ __all__ = [
 ]
 
 
-def Slot(name: str, *, initial: float | str = 0.0, per: str = "element", without_axis: int | None = None) -> Column:
+def Slot(name: str, *, initial: float | str = 0.0, per: str = "element", without_axis: int | None = None) -> SlotSpec:
     """Declares state that the rule keeps for each variable, as `state.<name>`.
 
     Args:
@@ -86,14 +86,14 @@ def Slot(name: str, *, initial: float | str = 0.0, per: str = "element", without
     Choice("element", "row", "variable").check(per, "per")
     if not isinstance(initial, str):
         initial = Number("(-inf, inf)", fixed=True).check(initial, "initial")
-    if (per != "element") + (without_axis is not None) + (initial == WEIGHT.name) > 1:
+    if (per != "element") + (without_axis is not None) + (initial == Start.WEIGHT) > 1:
         raise ValueError(f'Slot `{name}` can have only one of `per`, `without_axis` and `initial="weight"`.')
-    return Column(name, per == "row", initial, per_variable=per == "variable", without_axis=without_axis)
+    return SlotSpec(name, per == "row", initial, per_variable=per == "variable", without_axis=without_axis)
 
 
 def norm(x: Operand, order: float = 2) -> Value:
     """The norm of `x` over the variable, or under `lazy` over its touched rows. It costs a read-only pass."""
-    return rule.variable_norm(x, Number("[1, inf]", fixed=True).check(order, "order"))
+    return rule.next_norm(x, Constant(ORDER).check(order, "order"), "variable")
 
 
 def moving_average(average: Value, x: Operand, decay: Operand) -> Value:
@@ -126,7 +126,7 @@ def _mean_along(axis: int | None) -> Callable[[Tensor], Tensor]:
         shape = tuple(x.shape)
         if axis is None:
             return backend.sum(x) / math.prod(shape)
-        return backend.reshape(backend.sum(x, axis), Column("", without_axis=axis).shape_for(shape)) / shape[axis]
+        return backend.reshape(backend.sum(x, axis), SlotSpec("", without_axis=axis).shape_for(shape)) / shape[axis]
 
     return take
 

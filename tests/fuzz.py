@@ -160,7 +160,7 @@ def state(seed, count):
     """Returns how many were accepted."""
     rng, saved, accepted = random.Random(seed), Saved(), 0
     header = json.loads(saved.arrays["header"].tobytes())
-    names = [*saved.optimizer._settings.specs]
+    names = [*saved.optimizer._engine.settings.specs]
     for _ in range(count):
         if rng.random() < 0.5:
             given, method = mutated(saved.state, rng, names), "load_state_dict"

@@ -12,12 +12,13 @@ from forks import Process, run_python
 
 from keras_optx.ir import expression, tracer
 from keras_optx.ir.program import Program
+from keras_optx.ir.slots import WEIGHT, SlotSpec
 from keras_optx.native import cache, toolchain
 
 pytestmark = pytest.mark.only("tensorflow")
 
-W, G, ROW = expression.WEIGHT, expression.gradient(), expression.Column("row", per_row=True)
-DESCENT = tracer.trace("float32", {W: expression.column(W) - expression.scalar("rate") * G}).program
+W, G, ROW = WEIGHT, expression.gradient(), SlotSpec("row", per_row=True)
+DESCENT = tracer.trace("float32", {W: expression.stored(W) - expression.scalar("rate") * G}).program
 TWO_COLUMNS = tracer.trace("float32", {W: G, ROW: expression.scalar("value")}).program
 
 

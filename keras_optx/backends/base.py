@@ -21,6 +21,16 @@ class Backend(Placement, abc.ABC):
     portable_name: str  # What `optimizer.lowering` says of the portable lowering.
     scalar_dtype: str  # The widest float that the device is good for.
     functions: Mapping[str, Callable[..., Tensor]]  # By their NumPy names.
+    native_lowering: str | None = None  # Its class, by name, since that is built on this one.
+
+    # What the framework has, or does.
+    has_sparse_gradients = True
+    has_strategies = False  # `tf.distribute`.
+    has_checkpoints = False  # `tf.train.Checkpoint`.
+    has_stateless_apply = True
+    finds_variables = False  # Whether `differentiate` can tell which variables a loss uses.
+    fit_is_stateless = False  # Whether `fit` takes the optimizer's variables, and pairs them up by position.
+    narrows_initial_values = False  # Whether Keras makes float32 of what a variable's initializer returns.
 
     # Arithmetic.
 
@@ -37,6 +47,10 @@ class Backend(Placement, abc.ABC):
 
     def constant(self, value: Any, dtype: str) -> Tensor:
         return keras.ops.convert_to_tensor(np.asarray(value, dtype), dtype)
+
+    def literal(self, value: Any, dtype: str) -> Tensor:
+        """A small constant that is only read, so that steps may share it."""
+        return self.constant(value, dtype)
 
     def full(self, shape: Sequence[int], value: float, dtype: str) -> Tensor:
         return self.broadcast(self.constant(value, dtype), shape)
@@ -82,7 +96,7 @@ class Backend(Placement, abc.ABC):
     def take(self, x: Tensor, indices: Sequence[int], axis: int = 0) -> Tensor:
         if list(indices) == list(range(x.shape[axis])):
             return x
-        return self.gather(x, self.constant(indices, "int32"), axis)
+        return self.gather(x, self.literal(indices, "int32"), axis)
 
     @abc.abstractmethod
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
@@ -130,9 +144,10 @@ class Backend(Placement, abc.ABC):
         if isinstance(variable, Remote):
             return np.asarray(variable)
         with self.eagerly():
-            value = self.read(variable)
-            # Through Keras, TensorFlow 2.19 fails on a single bfloat16 number.
-            return np.array(value.numpy() if self.name == "tensorflow" else keras.ops.convert_to_numpy(value))
+            return np.array(self._on_host(self.read(variable)))
+
+    def _on_host(self, x: Tensor) -> np.ndarray:
+        return keras.ops.convert_to_numpy(x)
 
     @abc.abstractmethod
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:

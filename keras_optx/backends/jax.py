@@ -18,6 +18,8 @@ _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "uns
 class JaxBackend(Backend):
     name = "jax"
     portable_name = "xla"
+    has_sparse_gradients = False
+    fit_is_stateless = True
     functions = {name: getattr(jnp, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(jnp, name)}
 
     @property

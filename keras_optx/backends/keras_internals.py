@@ -1,52 +1,45 @@
-"""Everything that this package knows about Keras's private parts, in one place.
-
-Keras tells an optimizer neither which model it serves nor when that model's trainable variables
-change. Where that matters, the answer is read off the call stack; callers cope with not getting one.
-"""
+"""Everything that this package knows about Keras's private parts, in one place."""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 _JAX_STATE_READERS = ("_get_jax_state", "_get_state_sharding_spec")
+_FIRST_ARGUMENTS = ("self", "model", "saveable")  # Keras's saving functions call the model by the last two.
 
 
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
+class Callers(NamedTuple):
+    model: keras.Model | None  # The nearest that was compiled with the optimizer, or with one around it.
+    stock_loss_scaling: bool
+    jax_trainer: bool  # Whether it is collecting the state for a step, which it pairs up by position.
 
 
-def _callers(kind: type) -> Iterator[Any]:
-    for frame in _frames():
-        # Keras's saving functions call the model `model` or `saveable`.
-        first = frame.f_code.co_varnames[: min(frame.f_code.co_argcount, 1)]
-        if first in (("self",), ("model",), ("saveable",)):
-            caller = frame.f_locals.get(first[0])
-            if issubclass(type(caller), kind):
-                yield caller
+def find_callers(optimizer: keras.optimizers.Optimizer) -> Callers:
+    """Searches the call stack, since Keras tells an optimizer neither which model it serves nor what wraps it."""
+    frame, model, stock_loss_scaling, jax_trainer = inspect.currentframe(), None, False, False
+    while model is None and (frame := frame and frame.f_back):
+        code = frame.f_code
+        jax_trainer |= code.co_name in _JAX_STATE_READERS
+        if code.co_argcount and code.co_varnames[0] in _FIRST_ARGUMENTS:
+            caller = frame.f_locals.get(code.co_varnames[0])
+            stock_loss_scaling |= is_stock_loss_scaling(caller)
+            if issubclass(type(caller), keras.Model):
+                compiled = unwrap(getattr(caller, "optimizer", None))
+                model = caller if compiled is optimizer or optimizer in getattr(compiled, "optimizers", ()) else None
+    return Callers(model, stock_loss_scaling, jax_trainer)
 
 
-def unwrap(optimizer: Any) -> Any:
+def unwrap(optimizer: keras.optimizers.Optimizer | None) -> keras.optimizers.Optimizer | None:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def calling_model(optimizer: Any, directly: bool = True) -> keras.Model | None:
-    """The model on the call stack that was compiled with `optimizer`.
-
-    With `directly=False`, the optimizer may also be one of a `MultiOptimizer`'s.
-    """
-    for model in _callers(keras.Model):
-        compiled = unwrap(getattr(model, "optimizer", None))
-        if compiled is optimizer or (not directly and optimizer in getattr(compiled, "optimizers", ())):
-            return model
-    return None
+def is_stock_loss_scaling(candidate: object) -> bool:
+    return type(candidate) is keras.optimizers.LossScaleOptimizer
 
 
 def swaps_averages_by_the_models_order() -> bool:
@@ -54,35 +47,31 @@ def swaps_averages_by_the_models_order() -> bool:
     return tuple(map(int, keras.__version__.split(".")[:2])) < (3, 15)
 
 
-def is_jax_trainer_asking() -> bool:
-    """Whether the JAX trainer is collecting the state for a step, which it pairs up by position."""
-    nearest = zip(range(5), _frames(), strict=False)
-    return any(frame.f_code.co_name in _JAX_STATE_READERS for _, frame in nearest)
-
-
-def called_by_stock_loss_scaling() -> bool:
-    stock = keras.optimizers.LossScaleOptimizer
-    return any(type(wrapper) is stock for wrapper in _callers(stock))
-
-
-def tell_wrapper(model: keras.Model, variables: Sequence[Any]) -> None:
+def set_trainable_variables(wrapper: keras.optimizers.LossScaleOptimizer, variables: Sequence[Any]) -> None:
     """Keras's loss scaling keeps a list of its own, and building it again would reset the scale."""
-    if "_trainable_variables" in vars(model.optimizer):
-        vars(model.optimizer)["_trainable_variables"] = list(variables)
+    vars(wrapper)["_trainable_variables"] = list(variables)
+
+
+def load_scale(wrapper: keras.optimizers.LossScaleOptimizer, store: Any) -> None:
+    """Loads the variables that are the wrapper's own. Keras's saves those first, once it is built."""
+    names, own = set(store.keys()), list(enumerate(wrapper._variables))
+    if all(str(i) in names and store[str(i)].shape == () for i, _ in own):
+        for i, variable in own:
+            variable.assign(store[str(i)])
+
+
+def load_scale_alone(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
+    """Keeps Keras's wrapper from loading the inner optimizer's state by position, before that loads it by itself."""
+    if "load_own_variables" not in vars(wrapper):
+
+        def load_own_variables(store: Any) -> None:
+            (load_scale if wrapper.built else type(wrapper).load_own_variables)(wrapper, store)
+
+        vars(wrapper)["load_own_variables"] = load_own_variables
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers()
-
-
-def before_loading(saveable: Any, prepare: Callable[[Any], None]) -> None:
-    """Has `prepare` look at the saved arrays whenever this one object is about to load them."""
-
-    def load_own_variables(store: Any) -> None:
-        prepare(store)
-        type(saveable).load_own_variables(saveable, store)
-
-    vars(saveable)["load_own_variables"] = load_own_variables
 
 
 def retrace(model: keras.Model) -> None:

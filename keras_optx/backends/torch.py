@@ -14,12 +14,15 @@ from keras_optx.backends.types import Function, Rows, Tensor, Variable
 from keras_optx.ir.program import OPERATIONS
 
 _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", *BITWISE)
+_MOST_LITERALS = 4096
 
 
 class TorchBackend(Backend):
     name = "torch"
     portable_name = "plain"
     scalar_dtype = "float32" if torch.backends.mps.is_available() else "float64"
+    native_lowering = "keras_optx.lowering.torch_native:TorchLowering"
+    narrows_initial_values = True
     functions = {
         **{name: getattr(torch, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(torch, name)},
         "equal": torch.eq,
@@ -43,6 +46,15 @@ class TorchBackend(Backend):
             return host
         # An ordinary copy to a GPU waits for it.
         return (host.pin_memory() if device.startswith("cuda") else host).to(device, non_blocking=True)
+
+    def literal(self, value: Any, dtype: str) -> Tensor:
+        array, device = np.asarray(value, dtype), keras_internals.default_device()
+        place = (device, torch.cuda.current_device()) if device == "cuda" else device
+        return self._literal(array.tobytes(), array.shape, dtype, place)
+
+    @functools.lru_cache(_MOST_LITERALS)  # noqa: B019 - there is one backend.
+    def _literal(self, content: bytes, shape: tuple[int, ...], dtype: str, place: object) -> Tensor:
+        return self.constant(np.frombuffer(content, dtype).reshape(shape), dtype)
 
     def dtype_of(self, x: Tensor) -> str:
         return str(x.dtype).removeprefix("torch.")

@@ -1,6 +1,5 @@
 """Chainer's Adam family. `eta` multiplies the whole update, and the decay does not follow `alpha`."""
 
-import functools
 from typing import Any
 
 from keras_optx.compat.translate import Their, build
@@ -68,6 +67,14 @@ def AdaBound(
     return Adam(alpha, beta1, beta2, eps, eta, adabound=True, final_lr=final_lr, gamma=gamma, **kwargs)
 
 
-@functools.wraps(AdaBound, assigned=("__annotations__",))
-def AMSBound(*args: Any, **kwargs: Any) -> adam_family.Adam:
-    return AdaBound(*args, amsgrad=True, **kwargs)
+def AMSBound(
+    alpha: Any = 0.001,
+    beta1: Any = 0.9,
+    beta2: Any = 0.999,
+    final_lr: Any = 0.1,
+    gamma: Any = 1e-3,
+    eps: Any = 1e-8,
+    eta: Any = 1.0,
+    **kwargs: Any,
+) -> adam_family.Adam:
+    return AdaBound(alpha, beta1, beta2, final_lr, gamma, eps, eta, amsgrad=True, **kwargs)

@@ -12,7 +12,7 @@ from keras_optx import guards
 from keras_optx.compat import torch
 from keras_optx.optimizers import adam, rmsprop
 from keras_optx.settings import hyperparameters
-from keras_optx.settings.hyperparameters import Choice, Number, check_integer
+from keras_optx.settings.hyperparameters import Choice, check_integer
 
 _KINDS = ("value", "norm", "momentum", "momentum_norm")
 _GUARDS: dict[str, Sequence[Any]] = {
@@ -31,7 +31,7 @@ def Adam(
     **kwargs: Any,
 ) -> adam.Adam:
     factory = torch.AdamW if Choice("adam", "adamw").check(optim_type, "optim_type") == "adamw" else torch.Adam
-    decay = Number("[0, 1)").check(torch._moments(betas, eps)["beta_2"].value, "betas[1]")
+    decay = adam.Adam.beta_2.check(torch.moments(betas, eps)["beta_2"].value, "betas[1]")
     return factory(lr, betas, eps, weight_decay, amsgrad, **_with_guards(kwargs, decay, bias_correction=True))
 
 
@@ -44,7 +44,7 @@ def RMSprop(
     centered: bool = False,
     **kwargs: Any,
 ) -> rmsprop.RMSprop:
-    kwargs = _with_guards(kwargs, Number("[0, 1]").check(alpha, "alpha"), bias_correction=False)
+    kwargs = _with_guards(kwargs, rmsprop.RMSprop.rho.check(alpha, "alpha"), bias_correction=False)
     return torch.RMSprop(lr, alpha, eps, weight_decay, momentum, centered, **kwargs)
 
 
@@ -68,10 +68,10 @@ def _guard(given: dict[str, Any], action: str, average: dict[str, Any]) -> guard
     kind = Choice(*(f"{action}_{kind}" for kind in _KINDS)).check(*chosen).removeprefix(f"{action}_")
     arguments: dict[str, Any] = {"mode": "gradient"} if action == "ignore" else {}
     if kind.endswith("norm"):
-        arguments["order"] = Number("[1, inf]", fixed=True).check(*order)
+        arguments["order"] = guards.ClipNorm.order.check(*order)
     if kind.startswith("momentum"):
         after = check_integer(*timestep, 0) + (kind == "momentum_norm")
-        arguments.update(average, factor=Number("(0, inf)").check(*factor), after=after)
+        arguments.update(average, factor=guards.ClipMoment.factor.check(*factor), after=after)
     else:
-        arguments["limit"] = Number("(0, inf)").check(*limit)
+        arguments["limit"] = guards.ClipNorm.limit.check(*limit)
     return _GUARDS[action][_KINDS.index(kind)](**arguments)

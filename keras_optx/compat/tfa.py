@@ -8,9 +8,12 @@ import keras
 from keras_optx import catalogue
 from keras_optx.backends import backend
 from keras_optx.compat.translate import AnyOptimizer, Their, build
+from keras_optx.engine.roster import Exclusions
+from keras_optx.optimizer import parts_of
 from keras_optx.optimizers import adam, layerwise, lookahead, novograd, radam, sgd, yogi
 from keras_optx.settings import hyperparameters
 from keras_optx.settings.hyperparameters import Number, Patterns, check_integer
+from keras_optx.settings.selection import Selection
 
 Names = Sequence[str] | None
 
@@ -155,7 +158,8 @@ def Lookahead(optimizer: Any, sync_period: int = 6, slow_step_size: Any = 0.5, *
 def _excluding(optimizer: AnyOptimizer, names: Names) -> AnyOptimizer:
     """The names that Addons searched held the layer's, as paths do now."""
     if patterns := Patterns().check(names, "exclude_from_weight_decay"):
-        optimizer._exclude("|".join(f"(?:{pattern})" for pattern in patterns), ())
+        selection = Selection("|".join(f"(?:{pattern})" for pattern in patterns), "`exclude_from_weight_decay`")
+        parts_of(optimizer).engine.roster.exclusions = Exclusions(selection)
     return optimizer
 
 

@@ -24,7 +24,7 @@ def _build(cls: type[AnyOptimizer], given: dict[str, Any], lr: Any, **arguments:
     return build(cls, given, learning_rate=Their("lr", lr), **arguments)
 
 
-def _moments(betas: Sequence[Any], eps: Any) -> dict[str, Their]:
+def moments(betas: Sequence[Any], eps: Any) -> dict[str, Their]:
     if not isinstance(betas, list | tuple) or len(betas) != 2:
         raise ValueError(f"Argument `betas` must be a pair. Received: betas={betas!r}")
     return {"beta_1": Their("betas[0]", betas[0]), "beta_2": Their("betas[1]", betas[1]), "epsilon": Their("eps", eps)}
@@ -57,7 +57,7 @@ def Adam(
     **kwargs: Any,
 ) -> adam.Adam:
     cls, decay = (adam.AdamW, "weight_decay") if decoupled_weight_decay else (adam.Adam, "l2")
-    arguments = {**_moments(betas, eps), decay: Their("weight_decay", weight_decay)}
+    arguments = {**moments(betas, eps), decay: Their("weight_decay", weight_decay)}
     return _build(cls, kwargs, lr, amsgrad=amsgrad, epsilon_mode="corrected", **arguments)
 
 
@@ -75,7 +75,7 @@ def AdamW(
 def SparseAdam(
     lr: Any = 1e-3, betas: Sequence[Any] = (0.9, 0.999), eps: Any = 1e-8, maximize: bool = False, **kwargs: Any
 ) -> adam.LazyAdam:
-    return _build(adam.LazyAdam, {"maximize": maximize, **kwargs}, lr, **_moments(betas, eps))
+    return _build(adam.LazyAdam, {"maximize": maximize, **kwargs}, lr, **moments(betas, eps))
 
 
 def Adagrad(

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from keras_optx.backends import Variable, backend
-from keras_optx.state.names import AVERAGE, UPDATES
+from keras_optx.state.slots import UPDATES
 from keras_optx.state.store import Entry, Store
+from keras_optx.step.stages import AVERAGE
 
 
 def averaged(store: Store) -> list[Entry]:
-    return [entry for entry in store.listed() if AVERAGE in entry.columns]
+    return [entry for entry in store.listed() if AVERAGE in entry.needs.slots]
 
 
 def averages(store: Store) -> list[Variable]:
     """Each averaged variable's average. One that was never updated is its own."""
     entries = averaged(store)
-    counts = store.counters[UPDATES].get([entry.index for entry in entries]) if entries else []
-    for entry, count in zip(entries, counts, strict=True):
+    for entry, count in zip(entries, store.counts(UPDATES, entries).get(), strict=True):
         if count == 0:
             with backend.eagerly():
                 entry.slots[AVERAGE].assign(backend.cast(backend.read(entry.variable), entry.arithmetic_dtype))
@@ -23,9 +23,9 @@ def averages(store: Store) -> list[Variable]:
 
 
 def overwrite_with_averages(store: Store, variables: Sequence[Variable]) -> None:
-    entries = [entry for entry in map(store.find, variables) if entry and AVERAGE in entry.columns]
+    entries = [entry for entry in map(store.find, variables) if entry and AVERAGE in entry.needs.slots]
     if entries:
-        counts = backend.unstack(store.counters[UPDATES].read([entry.index for entry in entries]))
+        counts = backend.unstack(store.counts(UPDATES, entries).read())
         for entry, count in zip(entries, counts, strict=True):
             current, average = backend.read(entry.variable), backend.read(entry.slots[AVERAGE])
             backend.write(entry.variable, backend.apply("where", count, backend.cast(average, entry.dtype), current))

@@ -29,7 +29,7 @@ def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tu
             raise ValueError(f"The gradient of variable '{entry.name}' is not a tensor: {error}") from error
         if type(gradient) is Rows:
             _check_rows(gradient, entry)
-            gradient = gradient if entry.is_elementwise else backend.dense(gradient, entry.shape)
+            gradient = gradient if entry.needs.is_elementwise else backend.dense(gradient, entry.shape)
         elif backend.shape_of(gradient) != entry.shape:
             raise ValueError(
                 f"The gradient of variable '{entry.name}' has shape {backend.shape_of(gradient)}, "

@@ -1,24 +1,38 @@
 """What an optimizer and its loss-scaling wrapper offer to training loops alike."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 
 from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.engine.engine import Engine
 from keras_optx.engine.roster import as_list
 from keras_optx.state import counters
 
 
-def minimize(optimizer: Any, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None) -> Tensor:
+class Stepping(Protocol):
+    """An optimizer, or the loss scaling around one."""
+
+    @property
+    def variables(self) -> list[keras.Variable]: ...
+    def scale_loss(self, loss: Tensor) -> Tensor: ...
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None) -> None: ...
+
+
+def minimize(
+    optimizer: Stepping, engine: Engine, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None
+) -> Tensor:
     if not callable(loss_fn):
         raise TypeError(f"Argument `loss_fn` must be a function that returns the loss. Received: {loss_fn!r}")
     if variables is not None:
         variables = as_list(variables, "variables")
-    elif backend.name != "tensorflow":
-        if not optimizer.built:
-            raise ValueError(f"On {backend.name}, `minimize` needs `variables`, or an optimizer that is built.")
-        variables = optimizer._listed_variables()
+    elif not backend.finds_variables:
+        variables = engine.listed_variables() if engine.owner.built else engine.link.bound_variables()
+        if variables is None:
+            raise ValueError(
+                f"On {backend.name}, `minimize` needs `variables`, or an optimizer that is built or bound."
+            )
     loss, gradients, variables = backend.differentiate(loss_fn, variables, optimizer.scale_loss)
     if not variables:
         raise ValueError("`loss_fn` uses no trainable variable.")
@@ -27,13 +41,13 @@ def minimize(optimizer: Any, loss_fn: Callable[[], Tensor], variables: Sequence[
 
 
 def stateless_apply(
-    optimizer: Any, state: Sequence[Tensor], gradients: Sequence[Tensor], values: Sequence[Tensor]
+    optimizer: Stepping, engine: Engine, state: Sequence[Tensor], gradients: Sequence[Tensor], values: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    if backend.name == "tensorflow":
+    if not backend.has_stateless_apply:
         raise ValueError("stateless_apply is not supported with the TensorFlow backend, as in Keras.")
-    if not optimizer.built:
+    if not engine.owner.built:
         raise ValueError("To call `stateless_apply`, the optimizer must be built: call `optimizer.build(variables)`.")
-    own, variables = optimizer.variables, optimizer._listed_variables()
+    own, variables = optimizer.variables, engine.listed_variables()
     for argument, given, expected in (("optimizer_variables", state, own), ("trainable_variables", values, variables)):
         if len(given) != len(expected):
             raise ValueError(

@@ -1,5 +1,6 @@
 """What an optimizer can tell of its steps. All of it reads state, and so waits for the device."""
 
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,25 +8,23 @@ import numpy as np
 
 from keras_optx.backends import Variable, backend
 from keras_optx.engine.engine import Engine
-from keras_optx.settings import hyperparameters
+from keras_optx.settings import DEFAULT, hyperparameters
 from keras_optx.settings.selection import path_of
-from keras_optx.state.names import CLIPS, UPDATES
+from keras_optx.state.slots import UPDATES
 
 _SKIPS_WORTH_A_WARNING = 50
 
 
-def _period(engine: Engine) -> int:
-    return engine.settings.get(0, "gradient_accumulation_steps") or 1
-
-
 def _updates(engine: Engine) -> int:
     engine.check_attached()
-    return int(backend.to_numpy(engine.iterations)) // _period(engine)
+    return int(backend.to_numpy(engine.iterations)) // engine.micro_batches
 
 
 def stats(engine: Engine) -> dict[str, Any]:
     settings, store = engine.settings, engine.store
-    is_measured = engine.guards or settings.get(0, "track_grad_norm") or settings.used_by_any_row(CLIPS - {"clipvalue"})
+    is_measured = (
+        engine.guards or settings["track_grad_norm"] or settings.used_by_any_group(["clipnorm", "global_clipnorm"])
+    )
     grad_norm = float(backend.to_numpy(store.grad_norm)) if _updates(engine) and is_measured else None
     clipped, skipped, _ = store.read_tallies()
     warn_if_skipping(engine)
@@ -51,7 +50,7 @@ def warn_if_never_trained(engine: Engine, variables: Sequence[Variable]) -> None
         return
     for variable in thawed:
         entry = engine.store.find(variable)
-        if entry is None or engine.store.counters[UPDATES].get([entry.index]) == [0]:
+        if entry is None or engine.store.counts(UPDATES, [entry]).get() == [0]:
             return engine.warn_once(
                 "never trained",
                 f"Variable '{path_of(variable)}' was unfrozen, but has not been trained. A step that is already "
@@ -59,15 +58,15 @@ def warn_if_never_trained(engine: Engine, variables: Sequence[Variable]) -> None
             )
 
 
-def watch_eager_steps(engine: Engine) -> None:
+def watch_eager_steps(engine: Engine, calls: int) -> None:
     """Looks now and then for a run of skipped steps, where there is no device to wait for."""
-    if engine.calls % _SKIPS_WORTH_A_WARNING == 0 and backend.is_cpu_only():
+    if calls % _SKIPS_WORTH_A_WARNING == 0 and backend.is_cpu_only():
         warn_if_skipping(engine)
 
 
 def current_rate(engine: Engine) -> Any:
     """The optimizer's schedule, or the number that its next step will use."""
-    given, variable = engine.settings.get(0, "learning_rate"), engine.rate_variable
+    given, variable = engine.settings["learning_rate"], engine.rate_variable
     if variable is None:
         return given
     held = backend.to_numpy(variable)
@@ -81,14 +80,17 @@ def effective_rates(engine: Engine) -> list[float]:
         return value if isinstance(value, float) else float(hyperparameters.evaluate(value, engine.iterations))
 
     shared = now(current_rate(engine))
-    rates = [shared, *(now(row.get("learning_rate", shared)) for row in engine.settings.rows[1:])]
-    return [rate * now(engine.settings.get(row, "lr_multiplier")) for row, rate in enumerate(rates)]
+    rates = [shared, *(now(values.get("learning_rate", shared)) for values in engine.settings.groups[DEFAULT + 1 :])]
+    return [rate * now(engine.settings.get(group, "lr_multiplier")) for group, rate in enumerate(rates)]
 
 
 def last_update(engine: Engine, asked_for: str) -> Any:
     """The optimizer's own hyperparameters, as plain numbers, as its last update had them."""
-    store, step = engine.store, _updates(engine) * _period(engine) - 1
-    counts = store.counters[UPDATES].get([entry.index for entry in store.entries.values()]) if store.entries else []
+    store, step = engine.store, _updates(engine) * engine.micro_batches - 1
+    counts = store.counts(UPDATES, store.entries.values()).get()
     if not any(counts):
         raise RuntimeError(f"`{asked_for}` describes the last update, and there has been none yet.")
-    return engine.settings.as_numbers(step, t=max(counts), learning_rate=float(backend.to_numpy(store.last_rate)))
+    scheduled = {name: float(hyperparameters.evaluate(v, step)) for name, v in engine.settings.dynamic(DEFAULT).items()}
+    values = engine.settings.own_values() | scheduled
+    rate = float(backend.to_numpy(store.last_rate)) * values["lr_multiplier"]
+    return types.SimpleNamespace(**values | {"learning_rate": rate, "t": max(counts)})

@@ -1,20 +1,22 @@
 """Which variables an optimizer trains, in which group, and with which slots."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
 
-from keras_optx.backends import Remote, Variable, backend, keras_internals
-from keras_optx.ir.expression import WEIGHT, Column
-from keras_optx.settings.groups import Group, Groups
-from keras_optx.settings.selection import Selection, path_of
-from keras_optx.settings.values import Settings, Structure
-from keras_optx.state.names import AVERAGE, CLIPS
-from keras_optx.state.store import Entry, Store
-from keras_optx.step.formulas import Formulas, Needs
-from keras_optx.step.recipe import Recipe
+from keras_optx.backends import Remote, Variable, backend
+from keras_optx.engine.link import ModelLink
+from keras_optx.engine.traces import Traces
+from keras_optx.ir.slots import SlotSpec
+from keras_optx.settings import Settings, Structure
+from keras_optx.settings.groups import Group, Groups, check_matches, record_of
+from keras_optx.settings.selection import Candidates, Selection, path_of
+from keras_optx.state.store import Entry, Needs, Store
+from keras_optx.step.formulas import Formulas
+from keras_optx.step.stages import AVERAGE, DECAYS
+from keras_optx.step.variant import Variant
 
 MAX_VARIABLES = 100_000
 
@@ -31,127 +33,147 @@ class Exclusions:
             raise ValueError(f"Argument `var_names` must hold regular expressions: {error}") from error
         self.is_empty = selection is None and not names
 
-    def matches(self, variables: Sequence[Variable]) -> list[bool]:
+    def matches(self, candidates: Candidates) -> list[bool]:
+        listed = set(self.selection.positions(candidates))
         return [
-            is_listed or any(pattern.search(variable.name) for pattern in self._patterns)
-            for variable, is_listed in zip(variables, self.selection.matches(variables), strict=True)
+            position in listed or any(pattern.search(variable.name) for pattern in self._patterns)
+            for position, variable in enumerate(candidates.variables)
         ]
 
 
 class Roster:
-    def __init__(self, optimizer: Any, settings: Settings, store: Store, formulas: Formulas) -> None:
-        self._optimizer = optimizer
+    def __init__(
+        self,
+        settings: Settings,
+        groups: Groups,
+        store: Store,
+        formulas: Formulas,
+        link: ModelLink,
+        variable_options: Callable[[Variable], Mapping[str, Hashable]],
+        pooled_settings: Collection[str],
+    ) -> None:
         self._settings = settings
+        self._groups = groups
         self._store = store
         self._formulas = formulas
-        self.groups = Groups(settings, lambda: optimizer.learning_rate)
+        self._link = link
+        self._variable_options = variable_options
+        self._pooled_settings = pooled_settings
+        self._pooled_in_use: set[str] = set()
+        self._variants: dict[tuple[Any, ...], Variant] = {}
         self.exclusions = Exclusions()
         self.frozen_when_built: set[Any] = set()
-        self._recipes: dict[tuple[Any, ...], Recipe] = {}
+        self.enrolments = 0
 
     def enrol(self, variables: Sequence[Variable]) -> list[Entry]:
         """The entries of `variables`. New ones get their state; a full list sets the order."""
         checked_variables(variables)
         store = self._store
-        if new := [variable for variable in variables if store.find(variable) is None]:
+        if new := Candidates([variable for variable in variables if store.find(variable) is None]):
             _check_count(len(store.entries) + len(new))
             if not store.entries:
-                self._meet(variables)
-            pairs = zip(new, self.groups._rows_of(new), self.exclusions.matches(new), strict=True)
+                self._meet(new)
+            places = zip(new.variables, self._groups.numbers_of(new), self.exclusions.matches(new), strict=True)
             first = len(store.entries)
-            added = [Entry(v, first + i, row, not excluded) for i, (v, row, excluded) in enumerate(pairs)]
+            added = [Entry(v, first + i, group, not excluded) for i, (v, group, excluded) in enumerate(places)]
             store.add(added)
             try:
-                self.allocate()
+                self._allocate(added)
             except BaseException:
                 store.remove(added)
                 raise
         entries = [store.entries[backend.identity(variable)] for variable in variables]
         store.adopt_order(entries)
+        self.enrolments += 1
         return entries
 
-    def model_weights(self) -> list[Variable] | None:
-        model = keras_internals.calling_model(self._optimizer, directly=False)
-        return None if model is None else model.weights
+    def model_weights(self) -> Candidates | None:
+        self._link.look()
+        return None if (model := self._link.model) is None else Candidates(model.weights)
 
-    def _meet(self, variables: Sequence[Variable]) -> None:
-        weights = self.model_weights()
-        for selection in (self.exclusions.selection, *(group._selection for group in self.groups)):
+    def _meet(self, variables: Candidates) -> None:
+        weights, records = self.model_weights(), self._groups.records()
+        for selection in (self.exclusions.selection, *(record.selection for record in records)):
             selection.restore(variables, weights)
-        self.groups._check_matches(list(self.groups), [*variables, *(weights or ())])
-        self.frozen_when_built = {backend.identity(w) for w in weights or () if not w.trainable}
+        of_model = weights.variables if weights else []
+        check_matches(records, Candidates([*variables.variables, *of_model]))
+        self.frozen_when_built = {backend.identity(w) for w in of_model if not w.trainable}
 
-    def add_group(self, group: Group, model: keras.Model | None) -> Group:
-        entries = list(self._store.entries.values())
+    def add_group(self, group: Group, retraced: keras.Model | None, traces: Traces) -> Group:
+        """`retraced` is the model whose step is about to be traced anew."""
+        entries, model = list(self._store.entries.values()), self._link.model
         variables, given_name = [entry.variable for entry in entries], getattr(group, "name", None)
-        group = self.groups._attach(group, added=True)
+        group = self._groups.attach(group, added=True)
         try:
-            newcomers = model.trainable_variables if model else group._selection.members()
             if entries or model:
-                self.groups._check_matches([group], [*variables, *(model.weights if model else newcomers)])
-            moved = {e: row for e, row in zip(entries, self.groups._rows_of(variables), strict=True) if row != e.row}
-            traced = self._settings.traced_variables() if moved and model is None else set()
+                others = [*record_of(group).selection.members(), *(model.weights if model else ())]
+                check_matches([record_of(group)], Candidates([*variables, *(retraced.weights if retraced else others)]))
+            numbers = self._groups.numbers_of(Candidates(variables))
+            moved = {entry: number for entry, number in zip(entries, numbers, strict=True) if number != entry.group}
+            traced = traces.variables() if moved and retraced is None else set()
             if stuck := next((entry for entry in moved if entry.index in traced), None):
                 raise ValueError(
                     f"Group '{group.name}' takes variable '{stuck.name}', which a step that is already traced "
                     "would go on updating as before. Pass `model=`, or drop the traced function first."
                 )
         except BaseException:
-            self.groups._detach_last(given_name)
+            self._groups.detach_last(given_name)
             raise
-        for entry, row in moved.items():
-            entry.row = row
+        for entry, number in moved.items():
+            entry.group = number
         return group
 
-    def recipe(self, entry: Entry, sparse: bool = False, half_gradient: bool = False) -> Recipe:
+    def variant(self, entry: Entry, sparse: bool = False, half_gradient: bool = False) -> Variant:
         overwritten = getattr(entry.variable, "overwrite_with_gradient", False)
-        key = (entry.row, entry.options, entry.dtype, entry.decays, overwritten, sparse, half_gradient)
-        if key not in self._recipes:
-            structure = self._settings.structure(entry.row, sparse)
-            # Norms are pooled across groups, so a clip that one group uses is traced for all, at no limit.
-            off = structure.off - self._settings.used_by_any_row(CLIPS)
-            off |= set() if entry.decays else {"weight_decay", "l2"}
-            recipe = Recipe(Structure(structure.options, off), *key[2:]).with_options(**dict(entry.options))
-            is_whole = recipe.option("lazy") and not self._formulas.needs(recipe).is_elementwise
-            self._recipes[key] = recipe.with_options(lazy=False) if is_whole else recipe
-        return self._recipes[key]
+        key = (entry.group, entry.options, entry.dtype, entry.decays, overwritten, sparse, half_gradient)
+        if key not in self._variants:
+            structure = self._settings.structure(entry.group, sparse)
+            off = (structure.off - self._pooled_in_use) | (frozenset() if entry.decays else DECAYS)
+            variant = Variant(Structure(structure.options, off), *key[2:]).with_options(**dict(entry.options))
+            is_whole = variant.option("lazy") and not self._formulas.needs(variant).is_elementwise
+            self._variants[key] = variant.with_options(lazy=False) if is_whole else variant
+        return self._variants[key]
 
-    def forget_recipes(self) -> None:
-        self._recipes = {}
+    def forget_variants(self) -> None:
+        self._variants = {}
+        self._pooled_in_use = self._settings.used_by_any_group(self._pooled_settings)
 
-    def needs(self, entries: Sequence[Entry]) -> tuple[list[Needs], list[str]]:
-        """What the settings call for: for each entry, and as counters."""
-        for entry in entries:
-            entry.options = tuple(self._optimizer.variable_options(entry.variable).items())
-            if entry.dtype == "float64" and self.recipe(entry).option("slot_dtype"):
-                raise ValueError(
-                    f"Variable '{entry.name}' is float64, and so are its slots. Give it a group with `slot_dtype=None`."
-                )
-        recipes = [self.recipe(entry) for entry in entries]
-        needs = {recipe: self._formulas.needs(recipe) for recipe in dict.fromkeys(recipes)}
-        counters = {counter for own in needs.values() for counter in own.counters}
-        return [needs[recipe] for recipe in recipes], sorted(counters, reverse=True)
+    def reshape(self, groups: Collection[int] | None) -> None:
+        """Catches up with a change in the structure of those groups, or of any."""
+        if groups is None:
+            self.forget_variants()
+        self._variants = {}
+        self._allocate([entry for entry in self._store.entries.values() if groups is None or entry.group in groups])
 
-    def start_of(self, entry: Entry, column: Column) -> float | Variable:
-        if column.initial == WEIGHT.name:
+    def needs(self, entry: Entry) -> Needs:
+        """What the settings call for."""
+        entry.options = tuple(self._variable_options(entry.variable).items())
+        variant = self.variant(entry)
+        if entry.dtype == "float64" and variant.option("slot_dtype"):
+            raise ValueError(
+                f"Variable '{entry.name}' is float64, and so are its slots. Give it a group with `slot_dtype=None`."
+            )
+        return self._formulas.needs(variant)
+
+    def start_of(self, entry: Entry, spec: SlotSpec) -> float | Variable:
+        if spec.copies_weight:
             return entry.variable
-        return self._settings.get(entry.row, column.initial) if isinstance(column.initial, str) else column.initial
+        return self._settings.get(entry.group, spec.initial_setting) if spec.initial_setting else spec.initial
 
-    def allocate(self) -> None:
-        """Creates whatever state is needed and missing."""
-        entries = list(self._store.entries.values())
-        needs, counters = self.needs(entries)
+    def _allocate(self, entries: Sequence[Entry]) -> None:
+        """Creates whatever state they need and lack."""
+        needs = list(map(self.needs, entries))
         for entry, own in zip(entries, needs, strict=True):
             if isinstance(entry.variable, Remote):
                 _check_remote(entry, own)
         for entry, own in zip(entries, needs, strict=True):
-            for column in own.slots:
-                if column not in entry.slots:
-                    in_other_type = next((old for old in entry.slots if old.name == column.name), None)
-                    start = entry.slots.pop(in_other_type) if in_other_type else self.start_of(entry, column)
-                    self._store.add_slot(entry, column, start)
-            entry.columns, entry.is_elementwise = own.slots, own.is_elementwise
-        self._store.use_counters(counters)
+            for spec in own.slots:
+                if spec not in entry.slots:
+                    in_other_type = next((old for old in entry.slots if old.name == spec.name), None)
+                    start = entry.slots.pop(in_other_type) if in_other_type else self.start_of(entry, spec)
+                    self._store.add_slot(entry, spec, start)
+            entry.needs = own
+        self._store.use_counters(set().union(*{entry.needs.counters for entry in self._store.entries.values()}))
 
 
 def _check_count(variables: int) -> None:

@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import rich.console
 import rich.markup
 import rich.table
 
 from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
-from keras_optx.settings import hyperparameters
+from keras_optx.settings import DEFAULT, hyperparameters
 from keras_optx.settings.groups import DEFAULT_NAME
 from keras_optx.state.store import Entry
 
@@ -20,16 +19,20 @@ _PATHS_SHOWN = 4
 
 
 def print_summary(
-    optimizer: Any, engine: Engine, defaults: Mapping[str, Any], line_length: int | None, print_fn: Any
+    engine: Engine,
+    lowering: str | None,
+    defaults: Mapping[str, Any],
+    line_length: int | None,
+    print_fn: Callable[[str], Any] | None,
 ) -> None:
     table = rich.table.Table(
         "Group", "Variables", "Param #", "Hyperparameters", "State", "Lowering", show_lines=True, width=line_length
     )
     for column in table.columns:
         column.overflow = "fold"
-    entries = engine.store.listed()
-    for row, name in enumerate([DEFAULT_NAME, *engine.roster.groups.names()]):
-        own = [entry for entry in entries if entry.row == row]
+    optimizer, entries = engine.owner, engine.store.listed()
+    for group, name in enumerate([DEFAULT_NAME, *engine.groups.names()]):
+        own = [entry for entry in entries if entry.group == group]
         paths = [entry.name for entry in own[:_PATHS_SHOWN]]
         if len(own) > _PATHS_SHOWN:
             paths.append(f"and {len(own) - _PATHS_SHOWN} more")
@@ -37,9 +40,9 @@ def print_summary(
             name,
             "\n".join(paths) or ("none" if optimizer.built else "(unbuilt)"),
             f"{sum(math.prod(entry.shape) for entry in own):,}",
-            "\n".join(_hyperparameters(engine, row, defaults)),
+            "\n".join(_hyperparameters(engine, group, defaults)),
             _readable(sum(map(_state_bytes, own))),
-            engine.lowering_name or "(no step yet)",
+            lowering or "(no step yet)",
         )
         table.add_row(*map(rich.markup.escape, cells))
     lines = [f"Total state: {_readable(sum(map(_state_bytes, entries)))}"]
@@ -47,16 +50,15 @@ def print_summary(
     _show(f'Optimizer: "{optimizer.name}" ({type(optimizer).__name__})', table, lines, line_length, print_fn)
 
 
-def _hyperparameters(engine: Engine, row: int, defaults: Mapping[str, Any]) -> list[str]:
+def _hyperparameters(engine: Engine, group: int, defaults: Mapping[str, Any]) -> list[str]:
     """A group's overrides; for the optimizer, its rule's numbers and whatever else is not at its default."""
-    values = dict(engine.settings.rows[row])
-    if row == 0:
-        values["learning_rate"] = reports.current_rate(engine)
+    values = engine.settings.groups[group]
+    if group == DEFAULT:
+        values = engine.settings.own_values() | {"learning_rate": reports.current_rate(engine)}
         values = {
             name: value
             for name, value in values.items()
-            if "." not in name
-            and (name not in defaults or hyperparameters.is_dynamic(value) or value != defaults[name])
+            if name not in defaults or hyperparameters.is_dynamic(value) or value != defaults[name]
         }
     return [f"{name}={_brief(value)}" for name, value in values.items()] or ["as default"]
 
@@ -68,7 +70,7 @@ def _brief(value: Any) -> str:
 
 
 def _state_bytes(entry: Entry) -> int:
-    return sum(math.prod(slot.shape) * np.dtype(slot.dtype).itemsize for slot in entry.variables()[1:])
+    return sum(spec.bytes_for(entry.shape, entry.dtype) for spec in entry.needs.slots)
 
 
 def _readable(size: float) -> str:

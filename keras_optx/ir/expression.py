@@ -4,13 +4,14 @@ Given plain numbers, every function here returns a plain number, so one formula 
 the host.
 """
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from keras_optx.ir.program import HALF_DTYPES
+from keras_optx.ir.slots import SlotSpec
 
 Operand: TypeAlias = "Value | float"
 
@@ -98,67 +99,46 @@ class Value:
         )
 
 
-class Hyperparameter(Value):
-    """A scalar whose `1 - x` is computed on the host, before any rounding to float32."""
+@dataclasses.dataclass(frozen=True)
+class Complement:
+    """The scalar `1 - x` of a hyperparameter, computed on the host, before any rounding to float32."""
 
+    name: str
+
+
+class Hyperparameter(Value):
     def __init__(self, name: str) -> None:
         super().__init__("scalar", argument=name)
 
     def __rsub__(self, other: float) -> Value:
-        return scalar(complement_name(self.argument)) if other == 1 else super().__rsub__(other)
+        return scalar(Complement(self.argument)) if other == 1 else super().__rsub__(other)
 
 
-class Column(NamedTuple):
-    """A tensor of state: the variable or one of its slots."""
-
-    name: str
-    per_row: bool = False
-    initial: str | float = 0.0  # A number, the name of a hyperparameter, or that of the weight.
-    per_replica: bool = False  # Whether the replicas' copies differ, and stand for their sum.
-    per_variable: bool = False  # One number, which the step keeps among its counters.
-    without_axis: int | None = None  # Along this axis it has one entry.
-    dtype: str | None = None  # If it is narrower than the arithmetic.
-
-    def dtype_for(self, variable_dtype: str) -> str:
-        return variable_dtype if self == WEIGHT else self.dtype or arithmetic_dtype(variable_dtype)
-
-    def shape_for(self, variable_shape: tuple[int, ...]) -> tuple[int, ...]:
-        if self.without_axis is None:
-            return variable_shape[:1] if self.per_row else variable_shape
-        shape = list(variable_shape)
-        shape[self.without_axis] = 1
-        return tuple(shape)
-
-
-class Norm(NamedTuple):
-    """Which norm to measure. Variables that share a label and a scope are measured together."""
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """Which norm to measure. Variables that share one are measured together, as far as its scope goes."""
 
     label: str
     order: float
     scope: str
+    after_write: bool = False  # Whether it is of all rows, once a lazy update has written its own.
 
 
-WEIGHT = Column("weight")
-
-
-def arithmetic_dtype(variable_dtype: str) -> str:
-    return "float32" if variable_dtype in HALF_DTYPES else variable_dtype
-
-
-def complement_name(name: str) -> str:
-    return f"1-{name}"
+Column = SlotSpec  # Pickles know it by this name.
 
 
 def gradient() -> Value:
     return Value("gradient")
 
 
-def column(which: Column) -> Value:
-    return Value("column", argument=which)
+def stored(slot: SlotSpec) -> Value:
+    """The slot's value before the step."""
+    return Value("scalar" if slot.per_variable else "column", argument=slot)
 
 
-def scalar(name: str) -> Value:
-    return Value("scalar", argument=name)
+def scalar(key: Hashable) -> Value:
+    """A number that the step looks up: a hyperparameter by its name, or what `step/scalars.py` knows by its type."""
+    return Value("scalar", argument=key)
 
 
 def norm(x: Value, which: Norm) -> Value:

@@ -1,11 +1,12 @@
 """Turns recorded values into programs."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from keras_optx.ir.expression import WEIGHT, Column, Operand, Value, arithmetic_dtype, as_value
+from keras_optx.ir.expression import Norm, Operand, Value, as_value
 from keras_optx.ir.program import Node, Program
+from keras_optx.ir.slots import WEIGHT, SlotSpec, arithmetic_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,36 +14,35 @@ class Traced:
     """A program, with names for what it takes and gives."""
 
     program: Program
-    columns: tuple[Column, ...]
-    scalars: tuple[str, ...]
-    norms: Mapping[str, int]  # Label -> index in `program.norms`. Equal norms share an index.
-    outputs: Mapping[str, int]  # Name -> node, for uniform values that are wanted outside the pass.
+    columns: tuple[SlotSpec, ...]
+    scalars: tuple[Hashable, ...]
+    norms: Mapping[Norm, int]  # The index in `program.norms`. Equal norms share an index.
+    outputs: Mapping[Any, int]  # The nodes of uniform values that are wanted outside the pass.
 
 
 def trace(
     dtype: str,
-    writes: Mapping[Column, Operand] | None = None,
+    writes: Mapping[SlotSpec, Operand] | None = None,
     norms: Sequence[Value] = (),
-    outputs: Mapping[str, Operand] | None = None,
+    outputs: Mapping[Any, Operand] | None = None,
     also_takes: Sequence[Value] = (),
     gradient_dtype: str = "",
 ) -> Traced:
     """Numbers the nodes that the results need, each once.
 
-    `dtype` is the variable's. `norms` are measured by this program. Any other norm is read as the scalar that its
-    label names. `also_takes` are columns, or the gradient, that it is to be given whether it needs them or not.
+    `dtype` is the variable's. `norms` are measured by this program. Any other norm is read as a scalar.
+    `also_takes` are columns, or the gradient, that it is to be given whether it needs them or not.
     """
     columns = {WEIGHT: 0}
     functions: dict[Any, int] = {}
-    scalars: dict[str, int] = {}
+    scalars: dict[Hashable, int] = {}
     nodes: dict[Node, int] = {}
     seen: dict[int, Value] = {}
     numbers: dict[int, int] = {}
 
     def node_of(value: Value) -> Node:
         if value.op in ("scalar", "norm"):
-            name = value.argument if value.op == "scalar" else value.argument.label
-            return Node("scalar", (), scalars.setdefault(name, len(scalars)))
+            return Node("scalar", (), scalars.setdefault(value.argument, len(scalars)))
         if value.op == "column":
             return Node("column", (), columns.setdefault(value.argument, len(columns)))
         argument = functions.setdefault(value.argument, len(functions)) if value.op == "function" else value.argument
@@ -59,8 +59,8 @@ def trace(
         (columns.setdefault(target, len(columns)), visit(as_value(value))) for target, value in (writes or {}).items()
     ]
     measured: dict[tuple[int, float], int] = {}
-    labels = {
-        norm.argument.label: measured.setdefault((visit(norm.inputs[0]), norm.argument.order), len(measured))
+    indices = {
+        norm.argument: measured.setdefault((visit(norm.inputs[0]), norm.argument.order), len(measured))
         for norm in norms
     }
     named = {name: visit(as_value(value)) for name, value in (outputs or {}).items()}
@@ -75,7 +75,7 @@ def trace(
         gradient_dtype=gradient_dtype,
         functions=tuple(functions),
     )
-    return Traced(program, tuple(columns), tuple(scalars), labels, named)
+    return Traced(program, tuple(columns), tuple(scalars), indices, named)
 
 
 def walk(roots: Iterable[Operand]) -> Iterator[Value]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pkgutil
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -72,21 +73,14 @@ def load_ops() -> None:
 
 
 @functools.cache
-def _native() -> Any:
-    if backend.name == "tensorflow":
-        from keras_optx.lowering.tf_native import TensorFlowLowering
-
-        return TensorFlowLowering
-    if backend.name == "torch":
-        from keras_optx.lowering.torch_native import TorchLowering
-
-        return TorchLowering
-    return None
+def native_class() -> Any:
+    """This backend's `NativeLowering`, if it has one."""
+    return backend.native_lowering and pkgutil.resolve_name(backend.native_lowering)
 
 
 def situation() -> tuple[str, str | None]:
     """The mode, and what in the calling context rules out the native lowering. It changes between calls."""
-    native = _native()
+    native = native_class()
     return current_mode(), native.obstacle_in_context() if native else f"there is none for {backend.name}"
 
 
@@ -104,13 +98,13 @@ def lower(build: Callable[[Lowering], Lowered], variables: Sequence[Variable], h
         return build(Spread(dict(zip(local, lowerings, strict=True)) | remote) if is_spread else lowerings[0])
 
     mode, obstacle = situation()
-    devices = [None] if obstacle or mode == "portable" else [_native().placement(held[site]) for site in local]
+    devices = [None] if obstacle or mode == "portable" else [native_class().placement(held[site]) for site in local]
     if mode == "native" and None in devices:
         obstacle = obstacle or "the variables are not all on one CPU or one CUDA GPU"
         raise NativeUnavailableError(f"The native lowering was asked for, but {obstacle}.")
     if mode == "native" or not {None, *_failed_devices} & set(devices):
         try:
-            return build_with([_native().on(device) for device in devices])
+            return build_with([native_class().on(device) for device in devices])
         except NativeUnavailableError as error:
             if mode == "native":
                 raise

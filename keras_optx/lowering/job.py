@@ -53,6 +53,8 @@ Runner = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Tensor]]
 
 class Lowering(abc.ABC):
     name: str
+    is_native = False
+    is_remote = False
 
     @abc.abstractmethod
     def lower(self, job: Job) -> Runner:

@@ -61,7 +61,7 @@ def evaluate_uniform(program: Program, roots: Iterable[int], scalars: Sequence[T
         if op == "scalar":
             values[index] = scalars[argument]
         elif op == "constant":
-            values[index] = backend.constant(argument, backend.scalar_dtype)
+            values[index] = backend.literal(argument, backend.scalar_dtype)
         else:
             values[index] = backend.apply(op, *(values[i] for i in inputs))
     return values

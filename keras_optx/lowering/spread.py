@@ -29,7 +29,7 @@ class Spread(Lowering):
 
     def __init__(self, by_site: Mapping[Hashable, Lowering]) -> None:
         self._by_site = by_site
-        self.name = next((lowering.name for lowering in by_site.values() if lowering.name != "remote"), "remote")
+        self.name = next((lowering.name for lowering in by_site.values() if not lowering.is_remote), "remote")
 
     def lower(self, job: Job) -> Runner:
         members: dict[tuple[Hashable, int], dict[int, Sequence[Variable]]] = {}

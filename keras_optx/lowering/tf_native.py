@@ -11,14 +11,17 @@ from keras_optx.backends import Rows, Tensor, Variable
 from keras_optx.backends.tensorflow import graphs, replicas
 from keras_optx.backends.tensorflow.backend import TensorFlowBackend
 from keras_optx.backends.types import StepFunction
-from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
-from keras_optx.lowering.portable import PortableJobs
+from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
+from keras_optx.lowering.native import NativeLowering
 from keras_optx.native import gpu_verdict, tf_cluster, tf_library
 
 _backend = TensorFlowBackend()
 
 
-class TensorFlowLowering(Lowering):
+class TensorFlowLowering(NativeLowering):
+    remark = "; xla under jit_compile=True"
+    library = staticmethod(tf_library.library)
+
     def __init__(self, device: str) -> None:
         self._device = device
         self._library = tf_library.load()
@@ -39,7 +42,6 @@ class TensorFlowLowering(Lowering):
 
     @staticmethod
     def placement(variables: Sequence[Variable]) -> str | None:
-        """The device that holds the variables, if it has a native lowering."""
         device = variables[0].device
         kind = tf.DeviceSpec.from_string(device).device_type
         is_known = kind == "CPU" or (kind == "GPU" and tf.test.is_built_with_cuda() and _visible_gpus())
@@ -49,10 +51,8 @@ class TensorFlowLowering(Lowering):
     def on(cls, device: str) -> "TensorFlowLowering":
         return cls(device)
 
-    def lower(self, job: Job) -> Runner:
+    def lower_elementwise(self, job: Job) -> Runner:
         program = job.program
-        if program.functions:
-            return PortableJobs().lower(job)
         self._library.add_kernel(program, self._architectures)
         handles = [_backend.resource(column).handle for columns in job.columns for column in columns]
         is_sparse = job.visit in (Visit.LISTED, Visit.PADDED)

@@ -16,16 +16,18 @@ import torch
 
 from keras_optx.backends import Rows, Tensor, Variable, keras_internals
 from keras_optx.ir.program import Program
-from keras_optx.lowering.job import Job, Lowering, OrderedRows, Runner, Target, Visit
-from keras_optx.lowering.portable import PortableJobs
+from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
+from keras_optx.lowering.native import NativeLowering
 from keras_optx.native import gpu_verdict, host_library, kernels
 
 _IMPORTED_IN = os.getpid()
 _DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
 
 
-class TorchLowering(Lowering):
+class TorchLowering(NativeLowering):
     """What is the same on every device."""
+
+    library = staticmethod(host_library.library)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -45,13 +47,11 @@ class TorchLowering(Lowering):
         is_known = device.type == "cpu" or (device.type == "cuda" and torch.version.cuda)
         return device if are_plain and is_known and not devices else None
 
-    @staticmethod
-    def on(device: torch.device) -> "TorchLowering":
+    @classmethod
+    def on(cls, device: torch.device) -> "TorchLowering":
         return CpuLowering(device) if device.type == "cpu" else CudaLowering(device)
 
-    def lower(self, job: Job) -> Runner:
-        if job.program.functions:
-            return PortableJobs().lower(job)
+    def lower_elementwise(self, job: Job) -> Runner:
         self.prepare(job.program)
         return _Runner(job, self)
 

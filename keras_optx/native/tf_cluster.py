@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from keras_optx.ir import expression, tracer
+from keras_optx.ir import tracer
+from keras_optx.ir.slots import WEIGHT
 from keras_optx.native.tf_library import OpLibrary
 from keras_optx.native.toolchain import NativeUnavailableError
 
@@ -25,7 +26,7 @@ def require_ops(library: OpLibrary, tasks: Sequence[str]) -> None:
 
 
 def _try_a_step(library: OpLibrary, task: str) -> str | None:
-    program = tracer.trace("float32", {expression.WEIGHT: 1.0}).program
+    program = tracer.trace("float32", {WEIGHT: 1.0}).program
     with tf.init_scope(), tf.device(f"{task}/device:CPU:0"):
         try:
             handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name="keras_optx_probe")

@@ -1,6 +1,6 @@
 """AdaBound and AMSBound."""
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 
@@ -34,22 +34,13 @@ class AdaBound(Adam):
     Reference: Luo et al., 2019, "Adaptive gradient methods with dynamic bound of learning rate".
     """
 
-    final_learning_rate = Number()
-    gamma = Number("(0, inf)")
-    base_learning_rate = Number("(0, inf)")
+    final_learning_rate = Number(default=0.1)
+    gamma = Number("(0, inf)", default=1e-3)
+    base_learning_rate = Number("(0, inf)", default=None)
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        *args: Any,
-        final_learning_rate: Any = 0.1,
-        gamma: Any = 1e-3,
-        base_learning_rate: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        base = _first_rate(learning_rate) if base_learning_rate is None else base_learning_rate
-        kwargs.update(final_learning_rate=final_learning_rate, gamma=gamma, base_learning_rate=base)
-        super().__init__(learning_rate, *args, **kwargs)
+    def settle_arguments(self, arguments: dict[str, Any]) -> None:
+        if arguments["base_learning_rate"] is None:
+            arguments["base_learning_rate"] = _first_rate(arguments["learning_rate"])
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -61,12 +52,44 @@ class AdaBound(Adam):
         """The interval of the last update."""
         return cast(tuple[float, float], _bounds(self.last_hyperparameters("bounds")))
 
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-07,
+            amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
+            final_learning_rate: Any = 0.1, gamma: Any = 0.001, base_learning_rate: Any = None,
+        ) -> None: ...
+        # fmt: on
+
 
 @keras.saving.register_keras_serializable("keras_optx")
 class AMSBound(AdaBound):
     """`AdaBound` with `amsgrad=True`."""
 
     defaults = {"amsgrad": True}
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-07,
+            amsgrad: bool = True, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
+            final_learning_rate: Any = 0.1, gamma: Any = 0.001, base_learning_rate: Any = None,
+        ) -> None: ...
+        # fmt: on
 
 
 def _first_rate(learning_rate: Any) -> float:

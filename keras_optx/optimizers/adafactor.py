@@ -1,6 +1,6 @@
 """Adafactor."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
@@ -67,3 +67,18 @@ class Adafactor(Optimizer):
             u_square = u * u
         rate = minimum(h.learning_rate, h.t**-0.5) * maximum(h.epsilon_2, sqrt(mean(w * w)))
         return rate / maximum(1.0, sqrt(mean(u_square)) / h.clip_threshold) * u
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_2_decay: Any = -0.8, epsilon_1: Any = 1e-30, epsilon_2: Any = 0.001,
+            clip_threshold: Any = 1.0, relative_step: bool = True, weight_decay: Any = None, clipnorm: Any = None,
+            clipvalue: Any = None, global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0,
+        ) -> None: ...
+        # fmt: on

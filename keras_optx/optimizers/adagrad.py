@@ -1,5 +1,7 @@
 """Adagrad."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -41,3 +43,17 @@ class Adagrad(Optimizer):
         else:
             total = state.accumulator = state.accumulator + g * g
         return h.learning_rate * g / root(total, h)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, initial_accumulator_value: Any = 0.1, epsilon: Any = 1e-07,
+            weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None,
+            use_ema: bool = False, ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
+            loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
+            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
+            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "inside", rowwise: bool = False,
+        ) -> None: ...
+        # fmt: on

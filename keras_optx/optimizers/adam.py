@@ -1,6 +1,6 @@
 """Adam and its near relatives."""
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import keras
 
@@ -56,7 +56,7 @@ class Adam(Optimizer):
     """
 
     slots = (Slot("momentum"), Slot("velocity"), Slot("velocity_hat"))
-    positional = ("beta_1", "beta_2", "epsilon", "amsgrad")
+    positional: ClassVar[tuple[str, ...]] = ("beta_1", "beta_2", "epsilon", "amsgrad")
     beta_1 = Number("[0, 1)", default=0.9)
     beta_2 = Number("[0, 1)", default=0.999)
     epsilon = Epsilon(default=1e-7)
@@ -73,6 +73,21 @@ class Adam(Optimizer):
         """The bias-corrected learning rate of the last update."""
         return cast(float, corrected_rate(self.last_hyperparameters("alpha_t")))
 
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-07,
+            amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
+        ) -> None: ...
+        # fmt: on
+
 
 @keras.saving.register_keras_serializable("keras_optx")
 class AdamW(Adam):
@@ -81,21 +96,27 @@ class AdamW(Adam):
     Reference: Loshchilov and Hutter, 2019, "Decoupled weight decay regularization".
     """
 
-    def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        weight_decay: Any = 0.004,
-        beta_1: Any = 0.9,
-        beta_2: Any = 0.999,
-        epsilon: Any = 1e-7,
-        amsgrad: bool = False,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        if weight_decay is None:
+    defaults = {"weight_decay": 0.004}
+    positional = ("weight_decay",)
+
+    def settle_arguments(self, arguments: dict[str, Any]) -> None:
+        if arguments["weight_decay"] is None:
             raise ValueError("Argument `weight_decay` must be a number. Received: weight_decay=None")
-        leading = learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay
-        super().__init__(*leading, *args, **kwargs)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, weight_decay: Any = 0.004, beta_1: Any = 0.9, beta_2: Any = 0.999,
+            epsilon: Any = 1e-07, amsgrad: bool = False, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
+        ) -> None: ...
+        # fmt: on
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -107,9 +128,39 @@ class AMSGrad(Adam):
 
     defaults = {"amsgrad": True}
 
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-07,
+            amsgrad: bool = True, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
+        ) -> None: ...
+        # fmt: on
+
 
 @keras.saving.register_keras_serializable("keras_optx")
 class LazyAdam(Adam):
     """`Adam` with `lazy=True`: a sparse gradient updates only the rows that it lists, and their moments."""
 
     defaults = {"lazy": True}
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-07,
+            amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = True, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
+        ) -> None: ...
+        # fmt: on

@@ -1,5 +1,7 @@
 """Adan."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -45,3 +47,18 @@ class Adan(Optimizer):
         first, second, third = (1 / one_minus_power(beta, h.t) for beta in (h.beta_1, h.beta_2, h.beta_3))
         ahead = h.learning_rate * first * state.momentum + h.learning_rate * weight * second * state.difference
         return ahead / (sqrt(state.velocity * third + h.epsilon_root) + h.epsilon)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.98, beta_2: Any = 0.92, beta_3: Any = 0.99,
+            epsilon: Any = 1e-08, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, epsilon_root: Any = 1e-08, difference_mode: str = "optax",
+        ) -> None: ...
+        # fmt: on

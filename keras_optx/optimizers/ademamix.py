@@ -1,5 +1,7 @@
 """AdEMAMix."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -39,3 +41,18 @@ class AdEMAMix(Optimizer):
         state.slow_momentum = toward(state.slow_momentum, g, h.beta_3)
         mix = state.momentum * (1 / one_minus_power(h.beta_1, h.t)) + h.alpha * state.slow_momentum
         return over_root(mix, state.velocity, h, h.learning_rate)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, beta_3: Any = 0.9999,
+            alpha: Any = 5.0, epsilon: Any = 1e-08, weight_decay: Any = None, clipnorm: Any = None,
+            clipvalue: Any = None, global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0,
+        ) -> None: ...
+        # fmt: on

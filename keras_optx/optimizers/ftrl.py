@@ -1,5 +1,7 @@
 """Follow the regularized leader."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -48,3 +50,19 @@ class Ftrl(Optimizer):
         excess = limit(state.linear, h.l1_regularization_strength) - state.linear
         curvature = (after + h.beta) * per_rate + 2 * h.l2_regularization_strength
         return where(moves, w - where(excess == 0, 0.0, excess / curvature), 0.0)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, learning_rate_power: float = -0.5, initial_accumulator_value: Any = 0.1,
+            l1_regularization_strength: Any = 0.0, l2_regularization_strength: Any = 0.0,
+            l2_shrinkage_regularization_strength: Any = 0.0, beta: Any = 0.0, weight_decay: Any = None,
+            clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None, use_ema: bool = False,
+            ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
+            loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
+            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
+            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0,
+        ) -> None: ...
+        # fmt: on

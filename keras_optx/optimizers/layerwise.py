@@ -1,6 +1,6 @@
 """Optimizers that size each variable's step by the norm of the variable."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
@@ -37,7 +37,7 @@ def _trust_ratio(w: Value, x: Value, h: Hyperparameters, coefficient: Any = 1.0,
     return where((size == 0) | (step_size == 0), 1.0, coefficient * size / (step_size + epsilon))
 
 
-def _adaptation(optimizer: Any, variable: Any) -> dict[str, bool]:
+def _adaptation(optimizer: "Lamb | LARS", variable: Any) -> dict[str, bool]:
     return {"layer_adaptation": False} if path_matches(variable, optimizer.exclude_from_layer_adaptation) else {}
 
 
@@ -76,6 +76,21 @@ class Lamb(Optimizer):
         update_moments(g, state, h.beta_1, h.beta_2)
         x = with_decay(over_root(state.momentum, state.velocity, h, 1 / one_minus_power(h.beta_1, h.t)), w, h)
         return h.learning_rate * _trust_ratio(w, x, h) * x
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-07,
+            weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None,
+            use_ema: bool = False, ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
+            loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
+            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
+            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, layer_adaptation: bool = True,
+            exclude_from_layer_adaptation: Any = None,
+        ) -> None: ...
+        # fmt: on
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -117,3 +132,19 @@ class LARS(Optimizer):
         x = with_decay(g, w, h)
         ratio = _trust_ratio(w, x, h, h.trust_coefficient, h.epsilon)
         return with_momentum(ratio * x, h.momentum, state, h, h.nesterov)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 1.0, momentum: Any = 0.9, trust_coefficient: Any = 0.001, epsilon: Any = 0.0,
+            nesterov: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "rule", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, momentum_mode: str = "step", layer_adaptation: bool = True,
+            exclude_from_layer_adaptation: Any = None,
+        ) -> None: ...
+        # fmt: on

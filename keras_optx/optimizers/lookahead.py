@@ -1,7 +1,10 @@
 """Lookahead."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
+from keras_optx.optimizer import Optimizer
 from keras_optx.rules import Hyperparameters, Integer, Number, Slot, Slots, Value, every, where
 from keras_optx.wrapper import Wrapper
 
@@ -33,3 +36,10 @@ class Lookahead(Wrapper):
         is_due = every(h.sync_period, h.t)
         state.slow = where(is_due, state.slow + h.slow_step_size * (w - state.slow), state.slow)
         return where(is_due, state.slow, w)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, optimizer: Optimizer, sync_period: int = 5, slow_step_size: Any = 0.5, **kwargs: Any,
+        ) -> None: ...
+        # fmt: on

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
@@ -110,3 +110,20 @@ class Muon(Optimizer):
         step = _matrix_step(g, state, h) if h.orthogonal else _adam_step(g, state, h)
         decay = h.weight_decay if h.orthogonal else h.adam_weight_decay
         return step + h.learning_rate * decay * w if decay is not None and h.decays else step
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, adam_beta_1: Any = 0.9, adam_beta_2: Any = 0.999,
+            adam_weight_decay: Any = 0.004, epsilon: Any = 1e-07, weight_decay: Any = 0.004, clipnorm: Any = None,
+            clipvalue: Any = None, global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, exclude_layers: Any = None,
+            exclude_embeddings: bool = True, muon_a: Any = 3.4445, muon_b: Any = -4.775, muon_c: Any = 2.0315,
+            adam_lr_ratio: Any = 1, momentum: Any = 0.95, ns_steps: int = 5, nesterov: bool = True, rms_rate: Any = 0.2,
+            *, l2: Any = 0.0, weight_decay_mode: str = "rule", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0,
+        ) -> None: ...
+        # fmt: on

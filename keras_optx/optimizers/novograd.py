@@ -1,5 +1,7 @@
 """NovoGrad."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -55,3 +57,18 @@ class NovoGrad(Optimizer):
         state.velocity = where(is_first, square, moving_average(state.velocity, square, h.beta_2))
         x = with_decay(g * (1 / (sqrt(largest_velocity(state, h)) + h.epsilon)), w, h)
         return with_momentum(x * where(is_first, 1.0, 1 - h.beta_1) if h.grad_averaging else x, h.beta_1, state, h)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.95, beta_2: Any = 0.25, epsilon: Any = 1e-08,
+            weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None,
+            use_ema: bool = False, ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
+            loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
+            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "rule", update_scale: Any = 1.0,
+            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, grad_averaging: bool = False, amsgrad: bool = False,
+            momentum_mode: str = "gradient",
+        ) -> None: ...
+        # fmt: on

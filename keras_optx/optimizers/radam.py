@@ -1,5 +1,7 @@
 """Rectified Adam, and AdaBelief, which can be rectified too."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -52,6 +54,21 @@ class RAdam(Optimizer):
         update_moments(g, state, h.beta_1, h.beta_2)
         return _step(state, h, rectify=True)
 
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-08,
+            amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, sma_threshold: Any = 4.0,
+        ) -> None: ...
+        # fmt: on
+
 
 @keras.saving.register_keras_serializable("keras_optx")
 class AdaBelief(RAdam):
@@ -76,3 +93,18 @@ class AdaBelief(RAdam):
         state.momentum = toward(state.momentum, g, h.beta_1)
         state.velocity = toward(state.velocity, (g - state.momentum) ** 2, h.beta_2) + h.epsilon
         return _step(state, h, h.rectify)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.001, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 1e-08,
+            amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
+            global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
+            ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
+            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
+            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, sma_threshold: Any = 4.0, rectify: bool = False,
+        ) -> None: ...
+        # fmt: on

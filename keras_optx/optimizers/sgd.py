@@ -1,5 +1,7 @@
 """Gradient descent, with or without momentum."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -33,3 +35,17 @@ class SGD(Optimizer):
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         return with_momentum(g, h.momentum, state, h, h.nesterov)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.01, momentum: Any = 0.0, nesterov: bool = False, weight_decay: Any = None,
+            clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None, use_ema: bool = False,
+            ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
+            loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
+            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
+            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, momentum_mode: str = "step",
+        ) -> None: ...
+        # fmt: on

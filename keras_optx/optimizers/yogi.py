@@ -1,5 +1,7 @@
 """Yogi."""
 
+from typing import TYPE_CHECKING, Any
+
 import keras
 
 from keras_optx.optimizer import Optimizer
@@ -51,3 +53,18 @@ class Yogi(Optimizer):
         z = w - rate * state.momentum
         z = z if l1 is None else z - limit(z, rate * l1)
         return w - (z if l2 is None else z / (1 + rate * l2))
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, learning_rate: Any = 0.01, beta_1: Any = 0.9, beta_2: Any = 0.999, epsilon: Any = 0.001,
+            weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None,
+            use_ema: bool = False, ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
+            loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
+            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
+            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
+            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
+            slot_dtype: str | None = None, seed: int = 0, initial_accumulator_value: Any = 1e-06,
+            l1_regularization_strength: Any = 0.0, l2_regularization_strength: Any = 0.0, activation: str = "sign",
+        ) -> None: ...
+        # fmt: on

@@ -4,16 +4,16 @@ import contextlib
 import itertools
 import json
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from keras.backend import standardize_dtype
 
-from keras_optx.ir.expression import Column
+from keras_optx.ir.slots import COUNT, SlotSpec
 from keras_optx.settings.hyperparameters import as_float
 from keras_optx.state import blocks
-from keras_optx.state.names import ACCUMULATOR, NOISE_STREAM, PENDING, SLOT_PREFIX, TOUCHED
+from keras_optx.state.slots import ACCUMULATOR, PENDING, TOUCHED
 from keras_optx.state.store import TALLIES, Entry
 
 State = Mapping[str, Any]
@@ -134,17 +134,17 @@ def check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
         raise ValueError(f"The saved {name} must have shape {shape}. Its shape is {np.shape(value)}.")
 
 
-def check_variable(saved: State, entry: Entry, columns: Sequence[Column], counters: Sequence[str]) -> None:
+def check_variable(saved: State, entry: Entry, slots: Sequence[SlotSpec], counters: Collection[SlotSpec]) -> None:
     # State from before the first `accumulate` has no accumulators, which is to say empty ones.
     optional = {ACCUMULATOR.name, TOUCHED.name} if PENDING in counters else set()
-    names = {column.name for column in columns}
+    names = {spec.name for spec in slots}
     if not names - optional <= saved["slots"].keys() <= names:
         raise ValueError(
             f"The saved state has the slots {sorted(saved['slots'])} for variable '{entry.name}', "
             f"and this optimizer has {sorted(names)}."
         )
-    for column in columns:
-        check_array(saved["slots"].get(column.name), entry.shape_of(column), f"`{column.name}` of '{entry.name}'")
-    for name in counters:
-        count = saved["counts"].get(name, 0 if name in (PENDING, NOISE_STREAM) else None)
-        _match(count, _number if name.startswith(SLOT_PREFIX) else _count, f"`{name}` of '{entry.name}'")
+    for spec in slots:
+        check_array(saved["slots"].get(spec.name), entry.shape_of(spec), f"`{spec.name}` of '{entry.name}'")
+    for spec in counters:
+        count = saved["counts"].get(spec.name, 0 if spec.optional else None)
+        _match(count, _count if spec.dtype == COUNT else _number, f"`{spec.name}` of '{entry.name}'")

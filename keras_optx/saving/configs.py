@@ -9,16 +9,16 @@ from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.roster import Exclusions
 from keras_optx.settings import hyperparameters
-from keras_optx.settings.groups import group_from_config
-from keras_optx.settings.selection import Selection
+from keras_optx.settings.groups import group_config, group_from_config
+from keras_optx.settings.selection import Candidates, Selection
 
 
 def of_engine(engine: Engine) -> dict[str, Any]:
     roster = engine.roster
-    values = {**engine.settings.rows[0], "learning_rate": reports.current_rate(engine)}
-    config = {name: hyperparameters.serialize(value) for name, value in values.items() if "." not in name}
-    variables, weights = [entry.variable for entry in engine.store.listed()], roster.model_weights()
-    config["groups"] = roster.groups._get_config(variables, weights)
+    values = {**engine.settings.own_values(), "learning_rate": reports.current_rate(engine)}
+    config = {name: hyperparameters.serialize(value) for name, value in values.items()}
+    variables, weights = Candidates(engine.listed_variables()), roster.model_weights()
+    config["groups"] = [group_config(record, variables, weights) for record in engine.groups.records()]
     config["guards"] = [keras.saving.serialize_keras_object(guard) for guard in engine.guards]
     if not roster.exclusions.is_empty:
         selection = roster.exclusions.selection.get_config(variables, weights)

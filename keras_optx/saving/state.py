@@ -12,10 +12,8 @@ from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.saving import checks
 from keras_optx.saving.checks import State
-from keras_optx.settings import hyperparameters
-from keras_optx.settings.values import FALL_BACK, Key
+from keras_optx.settings import DEFAULT, FALL_BACK, Key, hyperparameters
 from keras_optx.state import blocks
-from keras_optx.state.names import NOISE_STREAM
 from keras_optx.state.store import TALLIES, Entry
 
 FORMAT_VERSION = 1
@@ -27,11 +25,10 @@ _NOT_RESTORED = ("loss_scale_factor", "track_grad_norm", "manual_accumulation")
 class StateIO:
     """Takes and restores the state of one optimizer."""
 
-    def __init__(self, optimizer: Any, engine: Engine) -> None:
-        self._optimizer = optimizer
+    def __init__(self, engine: Engine) -> None:
+        self._optimizer = engine.owner
         self._engine = engine
-        self.initial_rate = _describe_rate(engine.settings.get(0, "learning_rate"))
-        self.stages: list[Any] = []  # The `Unfreeze` callbacks of a running `fit`, earliest first.
+        self.initial_rate = _describe_rate(engine.settings["learning_rate"])
         self._waiting: tuple[State, State | None] | None = None  # For `build`: the state, and how to undo it.
 
     @exclusive
@@ -40,14 +37,14 @@ class StateIO:
         engine, store = self._engine, self._engine.store
         engine.check_attached()
         entries = store.listed()
-        counts = {name: store.counters[name].get([e.index for e in entries]) for name in store.counters_in_use}
+        counts = {spec.name: store.counts(spec, entries).get() for spec in store.counters_in_use}
         variables = [
             {
                 "path": entry.name,
                 "shape": list(entry.shape),
                 "dtype": entry.dtype,
                 "counts": {name: values[i] for name, values in counts.items()},
-                "slots": {column.name: read(entry.slots[column]) for column in entry.columns},
+                "slots": {spec.name: read(entry.slots[spec]) for spec in entry.needs.slots},
             }
             for i, entry in enumerate(entries)
         ]
@@ -58,9 +55,9 @@ class StateIO:
             "iterations": int(backend.to_numpy(engine.iterations)),
             "learning_rate": None if rate is None else float(backend.to_numpy(rate)),
             "initial_learning_rate": self.initial_rate,
-            "groups": engine.roster.groups.names(),
-            "hyperparameters": [{k: _plain(v) for k, v in row.items()} for row in engine.settings.rows],
-            "changed": sorted([row, name] for row, name in engine.settings.changed),
+            "groups": engine.groups.names(),
+            "hyperparameters": [{k: _plain(v) for k, v in values.items()} for values in engine.settings.groups],
+            "changed": sorted([group, name] for group, name in engine.settings.changed),
             "stats": {
                 **dict(zip(TALLIES, store.read_tallies(), strict=True)),
                 "grad_norm": float(backend.to_numpy(store.grad_norm)),
@@ -73,7 +70,7 @@ class StateIO:
     def extras(self) -> list[Any]:
         """Variables that a subclass added in Keras's way."""
         own = (self._engine.iterations, self._engine.rate_variable)
-        return [variable for variable in self._optimizer._variables if not any(variable is v for v in own)]
+        return [variable for variable in self._engine.keras_variables if not any(variable is v for v in own)]
 
     @exclusive
     def restore(self, state: State, strict: bool = True) -> None:
@@ -85,18 +82,18 @@ class StateIO:
         self._engine.check_attached()
         with checks.reporting_damage():
             self._check_header(state)
-            self.catch_up(len(state["variables"]), len(state["groups"]))
+            self._catch_up(len(state["variables"]), len(state["groups"]))
             entries = self._engine.store.listed() if self._optimizer.built else None
             changes = self._check(state, entries)
         undo = None if strict or entries is not None else self.take()
         self._write(state, changes, entries or ())
         self._waiting = (_copied(state), undo) if entries is None and state["variables"] else None
 
-    def catch_up(self, variable_count: int, group_count: int) -> None:
+    def _catch_up(self, variable_count: int, group_count: int) -> None:
         """Unfreezes what had been unfrozen when a state of this size was saved."""
-        for stage in self.stages if self._optimizer.built else ():
-            if len(self._engine.store.listed()) < variable_count or len(self._engine.roster.groups) < group_count:
-                stage.unfreeze()
+        for callback in self._engine.link.unfreezers if self._optimizer.built else ():
+            if len(self._engine.store.listed()) < variable_count or len(self._engine.groups) < group_count:
+                callback.unfreeze()
 
     def finish_restoring(self) -> bool:
         """Called after the first `build`. Returns whether slots that were waiting have been loaded."""
@@ -124,7 +121,7 @@ class StateIO:
 
     def _check(self, state: State, entries: Sequence[Entry] | None) -> dict[Key, Any]:
         """Returns the changes of settings that the state calls for."""
-        names = self._engine.roster.groups.names()
+        names = self._engine.groups.names()
         if entries is not None and state["variables"] and len(state["variables"]) != len(entries):
             self._check_variables(state, entries, {})  # This says more than a difference of groups would.
         if len(state["groups"]) != len(names):
@@ -139,14 +136,14 @@ class StateIO:
     def _changes(self, state: State) -> dict[Key, Any]:
         """What constructors were given is configuration and stays. What was assigned since, in either run, is state."""
         settings, changes = self._engine.settings, {}
-        for row, name in {(0, "learning_rate"), *settings.changed, *map(tuple, state["changed"])}:
-            saved = state["hyperparameters"][row].get(name, FALL_BACK)
-            own = settings.rows[row].get(name, FALL_BACK)
+        for group, name in {(DEFAULT, "learning_rate"), *settings.changed, *map(tuple, state["changed"])}:
+            saved = state["hyperparameters"][group].get(name, FALL_BACK)
+            own = settings.groups[group].get(name, FALL_BACK)
             is_dynamic = saved == _DYNAMIC or hyperparameters.is_dynamic(own)
             if not is_dynamic and name not in _NOT_RESTORED:
-                changes[row, name] = saved if saved is FALL_BACK else hyperparameters.deserialize(saved)
-        if state["hyperparameters"][0]["manual_accumulation"]:
-            changes[0, "manual_accumulation"] = True
+                changes[group, name] = saved if saved is FALL_BACK else hyperparameters.deserialize(saved)
+        if state["hyperparameters"][DEFAULT]["manual_accumulation"]:
+            changes[DEFAULT, "manual_accumulation"] = True
         return changes
 
     def _check_variables(self, state: State, entries: Sequence[Entry], changes: Mapping[Key, Any]) -> None:
@@ -154,16 +151,17 @@ class StateIO:
         checks.check_listing(saved, entries)
         try:
             with self._engine.settings.supposing(changes):
-                roster.forget_recipes()
-                needs, counters = roster.needs(entries)
+                roster.forget_variants()
+                needs = list(map(roster.needs, entries))
         finally:
-            roster.forget_recipes()
+            roster.forget_variants()
+        counters = {spec for own in needs for spec in own.counters}
         for theirs, entry, own in zip(saved, entries, needs, strict=True):
             checks.check_variable(theirs, entry, own.slots, counters)
 
     def _write(self, state: State, changes: Mapping[Key, Any], entries: Sequence[Entry]) -> None:
         engine, store = self._engine, self._engine.store
-        engine.settings.change(changes)
+        engine.change(changes)
         engine.settings.changed = {key for key in map(tuple, state["changed"]) if key in changes}
         self.initial_rate = state["initial_learning_rate"]
         blocks.assign(engine.iterations, state["iterations"])
@@ -177,18 +175,18 @@ class StateIO:
     def _write_variables(self, state: State, entries: Sequence[Entry]) -> None:
         store = self._engine.store
         saved = state["variables"] or [{"counts": {}, "slots": {}}] * len(entries)  # It had not been built.
-        for name in store.counters_in_use if entries else ():
-            starts = [entry.index * (name == NOISE_STREAM) for entry in entries]
-            counts = [variable["counts"].get(name, start) for variable, start in zip(saved, starts, strict=True)]
-            store.counters[name].set([entry.index for entry in entries], counts)
+        for spec in store.counters_in_use if entries else ():
+            starts = store.counters[spec].first_values([entry.index for entry in entries])
+            counts = [variable["counts"].get(spec.name, start) for variable, start in zip(saved, starts, strict=True)]
+            store.counts(spec, entries).set(counts)
         for theirs, entry in zip(saved, entries, strict=False):
-            for column in entry.columns:
-                if column.name not in theirs["slots"]:
-                    start = self._engine.roster.start_of(entry, column)
-                    whole = start if backend.is_variable(start) else np.broadcast_to(start, entry.shape_of(column))
-                    blocks.assign(entry.slots[column], whole)
-                elif theirs["slots"][column.name] is not None:  # A TensorFlow checkpoint restores slots itself.
-                    blocks.assign(entry.slots[column], theirs["slots"][column.name])
+            for spec in entry.needs.slots:
+                if spec.name not in theirs["slots"]:
+                    start = self._engine.roster.start_of(entry, spec)
+                    whole = start if backend.is_variable(start) else np.broadcast_to(start, entry.shape_of(spec))
+                    blocks.assign(entry.slots[spec], whole)
+                elif theirs["slots"][spec.name] is not None:  # A TensorFlow checkpoint restores slots itself.
+                    blocks.assign(entry.slots[spec], theirs["slots"][spec.name])
         for i, variable in enumerate(self.extras()):
             if state["extras"].get(str(i)) is not None:
                 blocks.assign(variable, state["extras"][str(i)])
@@ -197,7 +195,7 @@ class StateIO:
         """Whether `state` looks like that of an earlier run of this very optimizer."""
         return (
             state.get("class_name") == type(self._optimizer).__name__
-            and len(state["groups"]) == len(self._engine.roster.groups)
+            and len(state["groups"]) == len(self._engine.groups)
             and self.initial_rate in (state["initial_learning_rate"], state["learning_rate"], _saved_rate(state))
         )
 
@@ -210,7 +208,7 @@ def _plain(value: Any) -> Any:
 
 
 def _saved_rate(state: State) -> Any:
-    return state["hyperparameters"][0]["learning_rate"]
+    return state["hyperparameters"][DEFAULT]["learning_rate"]
 
 
 def _describe_rate(rate: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_optx.backends.tensorflow import internals
 from keras_optx.engine.engine import Engine
 from keras_optx.saving.state import StateIO
 
@@ -23,8 +24,7 @@ class _Header(tf.train.experimental.PythonState):
 
 
 class Checkpointing:
-    def __init__(self, optimizer: Any, engine: Engine, state: StateIO) -> None:
-        self._optimizer = optimizer
+    def __init__(self, engine: Engine, state: StateIO) -> None:
         self._engine = engine
         self._state = state
         self._header = _Header(state)
@@ -36,15 +36,13 @@ class Checkpointing:
 
     def restore_new_slots(self) -> None:
         """Fills slots that did not exist yet when a checkpoint was restored."""
-        if getattr(self._optimizer, "_self_unconditional_deferred_dependencies", None):
-            with tf.init_scope():
-                for name, variable in self._arrays().items():
-                    self._optimizer._handle_deferred_dependencies(name, variable)
+        if internals.deferred_restorations(self._engine.owner):
+            internals.restore_deferred(self._engine.owner, self._arrays())
 
     def drop_deferred(self) -> None:
-        getattr(self._optimizer, "_self_unconditional_deferred_dependencies", {}).clear()
+        internals.deferred_restorations(self._engine.owner).clear()
 
     def _arrays(self) -> dict[str, Any]:
         entries = enumerate(self._engine.store.listed())
-        slots = {f"{column.name}_{i}": entry.slots[column] for i, entry in entries for column in entry.columns}
+        slots = {f"{spec.name}_{i}": entry.slots[spec] for i, entry in entries for spec in entry.needs.slots}
         return slots | {f"extra_{i}": variable for i, variable in enumerate(self._state.extras())}

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_optx.engine import Engine
 from keras_optx.saving import checks, stock
 from keras_optx.saving.state import FORMAT_VERSION, State, StateIO, map_arrays
 from keras_optx.state import blocks
@@ -29,16 +30,16 @@ def save(io: StateIO, arrays: Any) -> None:
     arrays["header"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
 
 
-def load(optimizer: Any, arrays: Any) -> None:
-    names = list(arrays.keys())
+def load(engine: Engine, io: StateIO, arrays: Any) -> None:
+    optimizer, names = engine.owner, list(arrays.keys())
     if "format_version" in names:
         with checks.reporting_damage():
             state = _read(arrays)
             # Weights loaded before the first step may be a starting point, not a run to resume.
-            resumes = optimizer.built or optimizer._state.continues(state)
+            resumes = optimizer.built or io.continues(state)
         if resumes:
-            return optimizer._state.restore(state, strict=False)
-    elif optimizer.built and stock.load_by_position(optimizer, len(names), lambda i: np.asarray(arrays[str(i)])):
+            return io.restore(state, strict=False)
+    elif optimizer.built and stock.load_by_position(engine, io, len(names), lambda i: np.asarray(arrays[str(i)])):
         return None
     warnings.warn(
         f"Skipping variable loading for optimizer '{optimizer.name}': the file holds no state that is known to be "
@@ -58,15 +59,18 @@ def _read(arrays: Any) -> State:
     return map_arrays(json.loads(header.tobytes()), get)
 
 
-def set_weights(optimizer: Any, weights: Sequence[Any]) -> None:
-    if not optimizer.built:
+def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
+    if not engine.owner.built:
         raise ValueError("You are calling `set_weights()` on an optimizer that has not yet been built.")
-    variables, shapes = optimizer.variables, [tuple(weight.shape) for weight in weights]
+    variables, shapes = (
+        [*engine.keras_variables, *engine.store.variables()],
+        [tuple(weight.shape) for weight in weights],
+    )
     if shapes == [tuple(variable.shape) for variable in variables]:
         for variable, weight in zip(variables, weights, strict=True):
             variable.assign(weight)
-        optimizer._engine.refresh(reshaped=False)
-    elif not stock.load_by_position(optimizer, len(weights), weights.__getitem__):
+        engine.refresh(reshaped=False)
+    elif not stock.load_by_position(engine, io, len(weights), weights.__getitem__):
         raise ValueError(
             f"Argument `weights` is not compatible with the optimizer's {len(variables)} variables. "
             f"Received {len(weights)} arrays, of shapes {shapes[:8]}."

@@ -1,11 +1,11 @@
-"""How an optimizer declares its hyperparameters, and what each kind accepts."""
+"""How a stage declares its hyperparameters, and what each kind accepts."""
 
 import inspect
 import math
 import numbers
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -17,8 +17,15 @@ _FLOAT32 = np.finfo(np.float32)
 Schedule: Any = keras.optimizers.schedules.LearningRateSchedule
 
 
+class Holder(Protocol):
+    """An instance of a class that declares hyperparameters."""
+
+    def get_hyperparameter(self, name: str) -> Any: ...
+    def set_hyperparameter(self, name: str, value: Any) -> None: ...
+
+
 class Setting:
-    """A class attribute of an optimizer that stands for one hyperparameter.
+    """A class attribute of an optimizer, a wrapper or a guard that stands for one hyperparameter.
 
     Args:
         default: Its value if the constructor is given none.
@@ -34,11 +41,11 @@ class Setting:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
-        return self if optimizer is None else optimizer._settings.get(0, self.name)
+    def __get__(self, holder: Holder | None, owner: type | None = None) -> Any:
+        return self if holder is None else holder.get_hyperparameter(self.name)
 
-    def __set__(self, optimizer: Any, value: Any) -> None:
-        optimizer._settings.change({(0, self.name): value})
+    def __set__(self, holder: Holder, value: Any) -> None:
+        holder.set_hyperparameter(self.name, value)
 
     def check(self, value: Any, name: str) -> Any:
         """`value` in its standard form; raises if it is not valid."""
@@ -88,6 +95,16 @@ class Number(Setting):
     def in_effect(self, value: Any) -> Any:
         """What the step computes with."""
         return self.off if value is None else value
+
+    def is_off(self, value: Any) -> bool:
+        return not is_dynamic(value) and self.in_effect(value) == self.off
+
+
+class Count(Number):
+    """A whole number from 0 that reaches the step as data."""
+
+    def check(self, value: Any, name: str) -> int:
+        return check_integer(value, name, 0)
 
 
 class Epsilon(Number):
@@ -199,6 +216,14 @@ def declared_settings(cls: type) -> dict[str, Setting]:
         for name, setting in vars(base).items()
         if isinstance(setting, Setting)
     }
+
+
+def completed(owner: str, specs: Mapping[str, Setting], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A value for each of `specs`: the one that is given, or else its default."""
+    values = {name: given.get(name, spec.default) for name, spec in specs.items()}
+    if missing := [name for name, value in values.items() if value is REQUIRED]:
+        raise TypeError(f"{owner} declares `{missing[0]}` without a default, and was given none.")
+    return values
 
 
 def check_integer(value: Any, name: str, minimum: int, bits: int = 31) -> int:

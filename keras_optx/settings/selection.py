@@ -1,9 +1,10 @@
 """Picks variables by pattern, layer, list or predicate, in a way that survives saving."""
 
+import functools
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 
@@ -14,8 +15,35 @@ def path_of(variable: Variable) -> str:
     return getattr(variable, "path", None) or variable.name
 
 
-def _fingerprint(variables: Sequence[Variable]) -> int:
-    return zlib.crc32(repr([tuple(variable.shape) for variable in variables]).encode())
+class Candidates:
+    """A list of variables, with what every selection among them needs, worked out once."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        self.variables = list(variables)
+        self.keys = list(map(backend.identity, variables))
+        self.position_of = {key: position for position, key in enumerate(self.keys)}
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        return zlib.crc32(repr([tuple(variable.shape) for variable in self.variables]).encode())
+
+    @functools.cached_property
+    def positions_by_path(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for position, variable in enumerate(self.variables):
+            found.setdefault(path_of(variable), []).append(position)
+        return found
+
+
+class _Pin(NamedTuple):
+    """What was chosen when the selection was saved. It settles the matter for all of `among`."""
+
+    key: str  # In the config.
+    among: Candidates
+    chosen: Sequence[Variable]
 
 
 class Selection:
@@ -26,13 +54,14 @@ class Selection:
     included, if the model is known, and among the optimizer's variables.
     """
 
-    def __init__(self, target: Any, owner: str) -> None:
+    _pins: tuple[_Pin, ...] = ()
+
+    def __init__(self, target: Any, owner: str, saved: Mapping[str, Any] | None = None) -> None:
         self.pattern: re.Pattern[str] | None = None
         self.layers: list[keras.Layer] = []
         self.explicit: dict[Any, Variable] = {}
         self._predicate: Callable[[Variable], Any] | None = None
-        self._saved: Mapping[str, Any] = {}
-        self._pinned: dict[Any, tuple[Variable, bool]] = {}
+        self._saved = saved or {}
         if isinstance(target, str | re.Pattern):
             try:
                 self.pattern = re.compile(target)
@@ -62,33 +91,35 @@ class Selection:
 
     def members(self) -> list[Variable]:
         """The variables that it names outright, whether or not the optimizer has seen them."""
-        pinned = [variable for variable, chosen in self._pinned.values() if chosen]
+        pinned = [variable for pin in self._pins for variable in pin.chosen]
         return [*self.explicit.values(), *(w for layer in self.layers for w in layer.weights), *pinned]
 
-    def matches(self, variables: Sequence[Variable]) -> list[bool]:
-        members = {backend.identity(variable) for variable in self.members()}
-        paths = set(self._saved.get("paths", ()))
+    def positions(self, candidates: Candidates) -> list[int]:
+        """Those of the candidates that it covers."""
+        named = (candidates.position_of.get(backend.identity(variable)) for variable in self.members())
+        described = (i for i in self._described(candidates) if not self._is_pinned(candidates.keys[i]))
+        return sorted({*(i for i in named if i is not None), *described})
 
-        def matches(variable: Variable) -> bool:
-            key = backend.identity(variable)
-            if key in members or key in self._pinned:
-                return key in members
-            if self.pattern is not None:
-                return self.pattern.search(path_of(variable)) is not None
-            return bool(self._predicate(variable)) if self._predicate else path_of(variable) in paths
+    def _described(self, candidates: Candidates) -> Iterable[int]:
+        if self._predicate:
+            return (i for i, variable in enumerate(candidates.variables) if self._predicate(variable))
+        by_path = candidates.positions_by_path
+        paths = filter(self.pattern.search, by_path) if self.pattern else self._saved.get("paths", ())
+        return (i for path in paths for i in by_path.get(path, ()))
 
-        return [matches(variable) for variable in variables]
+    def _is_pinned(self, key: Any) -> bool:
+        return any(key in pin.among.position_of for pin in self._pins)
 
-    def restore(self, variables: Sequence[Variable], model_weights: Sequence[Variable] | None) -> None:
+    def restore(self, variables: Candidates, model_weights: Candidates | None) -> None:
         """Turns saved positions back into variables, where the list that they index is the same."""
         for key, candidates in (("in_model", model_weights), ("in_optimizer", variables)):
             saved = self._saved.get(key)
-            if candidates is not None and saved and saved["shapes"] == _fingerprint(candidates):
-                chosen = set(saved["positions"])
-                for position, variable in enumerate(candidates):
-                    self._pinned.setdefault(backend.identity(variable), (variable, position in chosen))
+            is_new = candidates and all(pin.key != key or pin.among.keys != candidates.keys for pin in self._pins)
+            if is_new and candidates and saved and saved["shapes"] == candidates.fingerprint:
+                new = [i for i in saved["positions"] if i < len(candidates) and not self._is_pinned(candidates.keys[i])]
+                self._pins += (_Pin(key, candidates, [candidates.variables[i] for i in new]),)
 
-    def get_config(self, variables: Sequence[Variable], model_weights: Sequence[Variable] | None) -> dict[str, Any]:
+    def get_config(self, variables: Candidates, model_weights: Candidates | None) -> dict[str, Any]:
         config = dict(self._saved)
         if self.pattern is not None:
             config["pattern"], config["flags"] = self.pattern.pattern, self.pattern.flags
@@ -98,9 +129,9 @@ class Selection:
         paths = {*config.get("paths", ()), *map(path_of, self.members())}
         for key, candidates in (("in_model", model_weights), ("in_optimizer", variables)):
             if candidates:
-                positions = [i for i, chosen in enumerate(self.matches(candidates)) if chosen]
-                config[key] = {"positions": positions, "shapes": _fingerprint(candidates)}
-                paths.update(path_of(candidates[i]) for i in positions)
+                positions = self.positions(candidates)
+                config[key] = {"positions": positions, "shapes": candidates.fingerprint}
+                paths.update(path_of(candidates.variables[i]) for i in positions)
         if self.pattern is None:
             config["paths"] = sorted(paths)
         return config
@@ -112,9 +143,7 @@ class Selection:
             target = re.compile(config["pattern"], config["flags"])
         elif "predicate" in config:
             target = keras.saving.deserialize_keras_object(config["predicate"])
-        selection = cls(target, owner)
-        selection._saved = config
-        return selection
+        return cls(target, owner, config)
 
     @property
     def was_frozen_when_saved(self) -> bool:

@@ -1,11 +1,19 @@
 """Numbers that are kept for each variable, such as its number of updates."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from keras_optx.backends import Tensor, backend, keras_internals
+from keras_optx.ir.slots import SlotSpec, Start
+
+
+class Page(NamedTuple):
+    variable: keras.Variable
+    indices: range
 
 
 class Counter:
@@ -15,88 +23,112 @@ class Counter:
     on the old one.
     """
 
-    def __init__(self, name: str, new_page: Callable[[str, range], keras.Variable]) -> None:
-        self.name = name
-        self.pages: list[keras.Variable] = []
-        self._new_page = new_page
-        self._spans: list[range] = []
+    def __init__(self, spec: SlotSpec, new_variable: Callable[[str, np.ndarray, str], keras.Variable]) -> None:
+        self.spec = spec
+        self.pages: list[Page] = []
+        self._new_variable = new_variable
         self._view: _View | None = None
 
+    def first_values(self, indices: Sequence[int]) -> np.ndarray:
+        """A stage's own starts at 0 too: the step puts its `initial` in place of that."""
+        return np.asarray(indices) * (self.spec.initial == Start.INDEX)
+
     def grow_to(self, size: int) -> None:
-        start = self._spans[-1].stop if self._spans else 0
-        if size > start:
-            self.pages.append(self._new_page(self.name, range(start, size)))
-            self._spans.append(range(start, size))
-
-    def read(self, indices: Sequence[int]) -> Tensor:
-        return backend.take(backend.concatenate([backend.read(page) for page in self.pages]), indices)
-
-    def add(self, indices: Sequence[int], increments: Tensor | int) -> None:
-        """Adds one increment to all those entries, or one to each."""
-        position_of = {index: position for position, index in enumerate(indices)}
-        for page, span in zip(self.pages, self._spans, strict=True):
-            is_counted = np.array([index in position_of for index in span])
-            if not is_counted.any():
-                continue
-            if isinstance(increments, int):
-                backend.add(page, backend.constant(is_counted * increments, page.dtype))
-            else:
-                own = backend.cast(increments, page.dtype)
-                own = backend.take(own, [position_of.get(index, 0) for index in span]) if len(own.shape) else own
-                backend.add(page, own * backend.constant(is_counted, page.dtype))
-
-    def write(self, indices: Sequence[int], values: Tensor) -> None:
-        position_of = {index: position for position, index in enumerate(indices)}
-        for page, span in zip(self.pages, self._spans, strict=True):
-            positions = [position_of.get(index, -1) for index in span]
-            if min(positions) >= 0:
-                backend.write(page, backend.take(values, positions))
-            elif max(positions) >= 0:
-                # Entries that are not written are taken from the page itself, which follows `values`.
-                sources = [p if p >= 0 else len(indices) + i for i, p in enumerate(positions)]
-                backend.write(page, backend.take(backend.concatenate([values, backend.read(page)]), sources))
-
-    def get(self, indices: Sequence[int]) -> list[float]:
-        values = np.concatenate([backend.to_numpy(page) for page in self.pages]) if self.pages else np.zeros(0)
-        return values[list(indices)].tolist()
-
-    def set(self, indices: Sequence[int], values: Sequence[float]) -> None:
+        indices = range(self.pages[-1].indices.stop if self.pages else 0, size)
         if indices:
-            with backend.eagerly():
-                self.write(indices, backend.constant(values, self.pages[0].dtype))
+            dtype = self.spec.dtype or backend.scalar_dtype
+            self.pages.append(Page(self._new_variable(self.spec.name, self.first_values(indices), dtype), indices))
+
+    def at(self, indices: Sequence[int]) -> "Counts":
+        return Counts(tuple(self.pages), indices)
 
     def as_variable(self, indices: Sequence[int]) -> keras.Variable:
         """One variable with these entries, as a new optimizer built on the same list would have."""
-        for page, span in zip(self.pages, self._spans, strict=True):
-            if list(span) == list(indices):
-                return page
-        if self._view is None or self._view.indices != list(indices):
+        for page in self.pages:
+            if list(page.indices) == list(indices):
+                return page.variable
+        if self._view is None or self._view.counts.indices != list(indices):
             with backend.eagerly():
-                self._view = _View(self, list(indices))
+                self._view = _View(self.at(indices), self.pages[0].variable)
         return self._view
+
+
+class Counts:
+    """Some entries of a counter. Where they lie is worked out once, for all the steps that use them."""
+
+    def __init__(self, pages: Sequence[Page], indices: Sequence[int]) -> None:
+        self.indices = list(indices)
+        self._pages = pages
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[keras.Variable, np.ndarray]]:
+        """The pages that hold any, each with the position among ours of each of its entries, or -1."""
+        positions = np.full(self._pages[-1].indices.stop, -1)
+        positions[self.indices] = range(len(self.indices))
+        places = [(variable, positions[span.start : span.stop]) for variable, span in self._pages]
+        return [(variable, own) for variable, own in places if own.max() >= 0]
+
+    @functools.cached_property
+    def _order(self) -> list[int]:
+        """Where each is, once those pages are joined."""
+        positions = np.concatenate([own for _, own in self._places])
+        return np.argsort(positions)[-len(self.indices) :].tolist()
+
+    def read(self) -> Tensor:
+        return backend.take(backend.concatenate([backend.read(page) for page, _ in self._places]), self._order)
+
+    def add(self, increments: Tensor | int) -> None:
+        """Adds one increment to all, or one to each."""
+        for page, positions in self._places:
+            is_ours = positions >= 0
+            if isinstance(increments, int):
+                backend.add(page, backend.literal(is_ours * increments, page.dtype))
+            else:
+                own = backend.cast(increments, page.dtype)
+                own = backend.take(own, np.maximum(positions, 0).tolist()) if len(own.shape) else own
+                backend.add(page, own * backend.literal(is_ours, page.dtype))
+
+    def write(self, values: Tensor) -> None:
+        for page, positions in self._places:
+            if positions.min() >= 0:
+                backend.write(page, backend.take(values, positions.tolist()))
+            else:
+                # Entries that are not written are taken from the page itself, which follows `values`.
+                sources = np.where(positions >= 0, positions, len(self.indices) + np.arange(len(positions)))
+                backend.write(page, backend.take(backend.concatenate([values, backend.read(page)]), sources.tolist()))
+
+    def get(self) -> list[float]:
+        if not self.indices:
+            return []
+        return np.concatenate([backend.to_numpy(page) for page, _ in self._places])[self._order].tolist()
+
+    def set(self, values: Sequence[float] | np.ndarray) -> None:
+        if self.indices:
+            with backend.eagerly():
+                self.write(backend.constant(values, self._pages[0].variable.dtype))
 
 
 class _View(keras.Variable):
     """Some entries of a counter, as a variable. Keras pairs up an optimizer's variables by position."""
 
-    def __init__(self, counter: Counter, indices: list[int]) -> None:
-        self.counter: Counter | None = None
-        self.indices = indices
-        first = counter.pages[0]
-        super().__init__("zeros", shape=(len(indices),), dtype=first.dtype, trainable=False, name=first.name)
-        self._path = first.path
-        self.counter = counter
+    _is_made = False
+
+    def __init__(self, counts: Counts, like: keras.Variable) -> None:
+        self.counts = counts
+        super().__init__("zeros", shape=(len(counts.indices),), dtype=like.dtype, trainable=False, name=like.name)
+        self._path = like.path
+        self._is_made = True
 
     @property
     def value(self) -> Tensor:
         scoped = keras_internals.value_in_stateless_scope(self)
         if scoped is not None:
             return scoped
-        return self.counter.read(self.indices) if self.counter else super().value
+        return self.counts.read() if self._is_made else super().value
 
     def _direct_assign(self, value: Tensor) -> None:
-        if self.counter:
-            self.counter.write(self.indices, value)
+        if self._is_made:
+            self.counts.write(value)
         else:
             super()._direct_assign(value)
 
@@ -104,12 +136,10 @@ class _View(keras.Variable):
 def push_views(variables: Sequence[keras.Variable]) -> None:
     """In a stateless scope, hands the values given for views on to their counters."""
     for view in variables:
-        if isinstance(view, _View) and view.counter:
-            view.counter.write(view.indices, view.value)
+        if isinstance(view, _View):
+            view.counts.write(view.value)
 
 
 def current_value(variable: keras.Variable) -> Tensor:
     """In a stateless scope, a variable's value after a step, which writes to counters and not to views."""
-    if isinstance(variable, _View) and variable.counter:
-        return variable.counter.read(variable.indices)
-    return variable.value
+    return variable.counts.read() if isinstance(variable, _View) else variable.value

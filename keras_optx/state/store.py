@@ -1,21 +1,28 @@
 """The optimizer's state: slots and counters for each variable, and a few numbers of its own."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from keras_optx.backends import Remote, Tensor, Variable, backend, keras_internals
-from keras_optx.ir.expression import WEIGHT, Column, arithmetic_dtype
 from keras_optx.ir.program import DTYPES, HALF_DTYPES
+from keras_optx.ir.slots import WEIGHT, SlotSpec, arithmetic_dtype
 from keras_optx.settings.selection import path_of
 from keras_optx.state import blocks
-from keras_optx.state.counters import Counter
-from keras_optx.state.names import NOISE_STREAM, SLOT_PREFIX
+from keras_optx.state.counters import Counter, Counts
 
 TALLIES = ("clipped_steps", "skipped_steps", "skipped_in_a_row")
+
+
+class Needs(NamedTuple):
+    """What a variable's steps use."""
+
+    slots: tuple[SlotSpec, ...] = ()  # In the order in which they are listed.
+    counters: frozenset[SlotSpec] = frozenset()
+    is_elementwise: bool = True
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,12 +31,11 @@ class Entry:
 
     variable: Variable
     index: int  # In order of arrival. It never changes.
-    row: int  # Of the settings: 0, or its group's.
+    group: int
     decays: bool
-    slots: dict[Column, keras.Variable] = dataclasses.field(default_factory=dict)
-    columns: Sequence[Column] = ()  # The slots that its settings need today.
+    slots: dict[SlotSpec, keras.Variable] = dataclasses.field(default_factory=dict)
+    needs: Needs = dataclasses.field(default_factory=Needs)  # With today's settings.
     options: tuple[tuple[str, Any], ...] = ()  # What the optimizer's `variable_options` says of it.
-    is_elementwise: bool = True
     has_been_sparse: bool = False
 
     def __post_init__(self) -> None:
@@ -46,37 +52,39 @@ class Entry:
     def frozen(self) -> bool:
         return self.was_trainable and not self.variable.trainable
 
-    def column(self, column: Column) -> Variable:
-        return self.variable if column == WEIGHT else self.slots[column]
+    def __getitem__(self, spec: SlotSpec) -> Variable:
+        return self.variable if spec == WEIGHT else self.slots[spec]
 
     def variables(self) -> list[Variable]:
-        return [self.variable, *(self.slots[column] for column in self.columns)]
+        return [self.variable, *(self.slots[spec] for spec in self.needs.slots)]
 
-    def shape_of(self, column: Column) -> tuple[int, ...]:
-        return column.shape_for(self.shape)
+    def shape_of(self, spec: SlotSpec) -> tuple[int, ...]:
+        return spec.shape_for(self.shape)
+
+
+def in_listed_order(counters: Iterable[SlotSpec]) -> list[SlotSpec]:
+    return sorted(counters, key=lambda spec: spec.name, reverse=True)
 
 
 class Store:
-    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
-        self._scope_name = optimizer.name
-        self._home = optimizer._iterations
+    def __init__(self, scope_name: str, home: keras.Variable) -> None:
+        """State that belongs to no one variable is made beside `home`."""
+        self._scope_name = scope_name
+        self._home = home
         self.entries: dict[Hashable, Entry] = {}  # In the order in which they are listed and saved.
-        self.counters: dict[str, Counter] = {}
-        self.counters_in_use: Sequence[str] = ()
+        self.counters: dict[SlotSpec, Counter] = {}
+        self.counters_in_use: Sequence[SlotSpec] = ()
         self.tallies = self._new_variable("tallies", (len(TALLIES),), "int")
         self.grad_norm = self._new_variable("grad_norm", (), backend.scalar_dtype)
         self.last_rate = self._new_variable("last_rate", (), backend.scalar_dtype)
-        self.table_names: list[str] = []
         self._tables: list[keras.Variable] = []
 
     @property
     def table(self) -> keras.Variable:
-        """The hyperparameters, as `[name, row]`."""
+        """The hyperparameters, as `[key, group]`."""
         return self._tables[-1]
 
-    def write_table(self, table: Mapping[str, Sequence[float]]) -> None:
-        self.table_names = list(table)
-        values = np.asarray(list(table.values()))
+    def write_table(self, values: np.ndarray) -> None:
         if not self._tables or tuple(self.table.shape) != values.shape:
             self._tables.append(self._new_variable("hyperparameters", values.shape, backend.scalar_dtype))
         with backend.eagerly():
@@ -109,16 +117,16 @@ class Store:
         if set(entries) >= set(self.listed()):
             self.entries = {backend.identity(entry.variable): entry for entry in entries} | self.entries
 
-    def add_slot(self, entry: Entry, column: Column, initial: float | Variable) -> None:
+    def add_slot(self, entry: Entry, spec: SlotSpec, initial: float | Variable) -> None:
         """`initial` is a number, or a variable to copy."""
-        name = f"{entry.name.replace('/', '_').replace(':', '_')}_{column.name}"
-        shape, dtype = entry.shape_of(column), column.dtype_for(entry.dtype)
+        name = f"{entry.name.replace('/', '_').replace(':', '_')}_{spec.name}"
+        shape, dtype = entry.shape_of(spec), spec.dtype_for(entry.dtype)
         is_copy = backend.is_variable(initial)
         if isinstance(entry.variable, Remote):
             with backend.beside(self._home):
-                entry.slots[column] = entry.variable.new_slot(name, shape, dtype, 0.0 if is_copy else initial)
+                entry.slots[spec] = entry.variable.new_slot(name, shape, dtype, 0.0 if is_copy else initial)
                 if is_copy:
-                    blocks.assign(entry.slots[column], initial)
+                    blocks.assign(entry.slots[spec], initial)
             return
 
         def start(shape: Sequence[int], dtype: str) -> Tensor:
@@ -126,38 +134,40 @@ class Store:
             return backend.cast(backend.read(initial), dtype) * 1 if is_copy else backend.full(shape, initial, dtype)
 
         # Read or saved, such a slot gives the sum over the replicas.
-        is_apart = column.per_replica and backend.is_mirrored(entry.variable)
-        entry.slots[column] = self._new_variable(
+        is_apart = spec.per_replica and backend.is_mirrored(entry.variable)
+        entry.slots[spec] = self._new_variable(
             name,
             shape,
             dtype,
             initializer=start if is_copy or initial else "zeros",
             beside=backend.beside(entry.variable, is_copy),
-            **keras_internals.layout_like(entry.variable if column.without_axis is None else None, len(shape)),
+            **keras_internals.layout_like(entry.variable if spec.without_axis is None else None, len(shape)),
             **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
         )
-        if (is_copy or initial) and backend.name == "torch":  # There Keras narrows what an initializer returns.
-            backend.write(entry.slots[column], start(shape, dtype))
+        if (is_copy or initial) and backend.narrows_initial_values:
+            backend.write(entry.slots[spec], start(shape, dtype))
 
-    def use_counters(self, names: Sequence[str]) -> None:
-        self.counters_in_use = names
-        for name in names:
-            if name not in self.counters:
-                self.counters[name] = Counter(name, self._new_page)
+    def use_counters(self, specs: Iterable[SlotSpec]) -> None:
+        self.counters_in_use = in_listed_order(specs)
+        for spec in self.counters_in_use:
+            if spec not in self.counters:
+                self.counters[spec] = Counter(spec, self._new_page)
         for counter in self.counters.values():
             counter.grow_to(len(self.entries))
 
-    def _new_page(self, name: str, indices: range) -> keras.Variable:
-        start = np.asarray(indices) * (name == NOISE_STREAM)
-        dtype = backend.scalar_dtype if name.startswith(SLOT_PREFIX) else "int"
+    def counts(self, spec: SlotSpec, entries: Iterable[Entry]) -> Counts:
+        indices = [entry.index for entry in entries]
+        return self.counters[spec].at(indices) if indices else Counts((), ())
+
+    def _new_page(self, name: str, start: np.ndarray, dtype: str) -> keras.Variable:
         return self._new_variable(name, start.shape, dtype, initializer=lambda _, dtype: backend.constant(start, dtype))
 
     def variables(self) -> list[keras.Variable]:
         listed = self.listed()
         indices = [entry.index for entry in listed]
         return [
-            *(entry.slots[column] for entry in listed for column in entry.columns),
-            *(self.counters[name].as_variable(indices) for name in self.counters_in_use if listed),
+            *(entry.slots[spec] for entry in listed for spec in entry.needs.slots),
+            *(self.counters[spec].as_variable(indices) for spec in self.counters_in_use if listed),
             self.tallies,
             self.grad_norm,
             self.last_rate,
@@ -166,7 +176,7 @@ class Store:
 
     def shared_variables(self) -> list[keras.Variable]:
         """All that a step may touch, apart from the variables and their slots."""
-        pages = [page for counter in self.counters.values() for page in counter.pages]
+        pages = [page.variable for counter in self.counters.values() for page in counter.pages]
         return [*pages, self.tallies, self.grad_norm, self.last_rate, self.table]
 
     def all_variables(self) -> list[keras.Variable]:
@@ -179,11 +189,3 @@ class Store:
         arguments = {"initializer": "zeros", **keras_internals.layout_like(None, len(shape)), **arguments}
         with beside or backend.beside(self._home), keras.name_scope(self._scope_name), backend.recurring_names():
             return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
-
-
-def sizes_in_listing(saved: Any) -> tuple[int, int]:
-    """How many variables and groups there were, from `Store.variables()` as Keras saves it, by position."""
-    count = len(saved.keys())
-    shapes: list[Any] = [np.shape(saved[str(count - back)]) if count >= back else () for back in (5, 1)]
-    counter, table = shapes
-    return (counter[0], table[1] - 1) if (len(counter), len(table)) == (1, 2) else (0, 0)

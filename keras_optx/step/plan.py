@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Copies, Tensor, Variable, backend
 from keras_optx.lowering import Lowering, Target
-from keras_optx.state.names import ACCUMULATOR, TOUCHED, UPDATES
+from keras_optx.state.slots import ACCUMULATOR, TOUCHED, UPDATES
 from keras_optx.state.store import Entry
-from keras_optx.step.formulas import Formulas
+from keras_optx.step.formulas import Formulas, Source
 from keras_optx.step.phase import Batch, Phase
-from keras_optx.step.recipe import Formula, Recipe
 from keras_optx.step.scalars import Sources
+from keras_optx.step.variant import Formula, Variant
 
 
 class Action(enum.Enum):
@@ -24,7 +24,7 @@ class Action(enum.Enum):
 
 class Member(NamedTuple):
     entry: Entry
-    recipe: Recipe
+    variant: Variant
 
 
 class Plan:
@@ -44,7 +44,7 @@ class Plan:
         variables: Sequence[Variable],
     ) -> None:
         def phase(
-            members: Sequence[Member], formula_of: Callable[[Recipe], Formula], given: bool = False
+            members: Sequence[Member], formula_of: Callable[[Variant], Formula], given: bool = False
         ) -> Phase | None:
             return Phase(_batches(members, formula_of, given), lowering, sources) if members else None
 
@@ -55,30 +55,30 @@ class Plan:
         self._is_periodic = action is Action.APPLY and sources.micro_batches > 1
         self._accumulate = self._update = self._clear = None
         if self._is_periodic:
-            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=False), given=True)
-            self._update = phase(members, lambda recipe: formulas.update(recipe, "averaged"))
-            self._clear = phase([*members, *absent], lambda recipe: formulas.clear(recipe, manual=False))
+            self._accumulate = phase(members, lambda variant: formulas.accumulate(variant, manual=False), given=True)
+            self._update = phase(members, lambda variant: formulas.update(variant, Source.AVERAGED))
+            self._clear = phase([*members, *absent], lambda variant: formulas.clear(variant, manual=False))
         elif action is Action.ACCUMULATE:
-            self._accumulate = phase(members, lambda recipe: formulas.accumulate(recipe, manual=True), given=True)
+            self._accumulate = phase(members, lambda variant: formulas.accumulate(variant, manual=True), given=True)
         elif action is Action.APPLY:
-            self._update = phase(members, lambda recipe: formulas.update(recipe, "given"), given=True)
+            self._update = phase(members, lambda variant: formulas.update(variant, Source.GIVEN), given=True)
         else:
-            self._clear = phase(members, lambda recipe: formulas.clear(recipe, manual=True))
+            self._clear = phase(members, lambda variant: formulas.clear(variant, manual=True))
             if action is Action.STEP:
-                self._update = phase(members, lambda recipe: formulas.update(recipe, "summed"))
+                self._update = phase(members, lambda variant: formulas.update(variant, Source.SUMMED))
 
         # Each replica accumulates alone, and they add up their sums when the update is due.
         sums_apart = self._is_periodic or action is Action.STEP
         self._apart = [
-            Member(entry, dataclasses.replace(recipe, sparse=entry.has_been_sparse))
-            for entry, recipe in (members if sums_apart and backend.replica_count() > 1 else ())
+            Member(entry, dataclasses.replace(variant, sparse=entry.has_been_sparse))
+            for entry, variant in (members if sums_apart and backend.replica_count() > 1 else ())
             if backend.is_mirrored(entry.variable)
         ]
         self._adopt_sums = phase(self._apart, formulas.adopt_sum, given=True)
         self._variables = variables
         self.members = members
         self.updates = self._update is not None
-        self.moved = [entry for entry, recipe in members if self._update and not recipe.overwritten]
+        self.moved = [entry for entry, variant in members if self._update and not variant.overwritten]
         self.may_hold_back = self._is_periodic or bool(self._update and self._update.may_hold_back)
         self.lowering_name = lowering.name
         self.run = lowering.compile(self._step, self._variables)
@@ -96,7 +96,7 @@ class Plan:
                 self._run_update(gradients, scheduled)
             if clear := self._clear:
                 # Always true. XLA clears in place only if it can see that the update has finished reading.
-                has_updated = self._sources.store.counters[UPDATES].read([self.members[0].entry.index])[0] >= 0
+                has_updated = self._sources.store.counts(UPDATES, [self.members[0].entry]).read()[0] >= 0
                 backend.when(has_updated & is_due, lambda: clear.run([], scheduled), self._variables)
             if self._ticks:
                 backend.add(iterations, 1)
@@ -127,22 +127,22 @@ def _target(entry: Entry) -> Target:
     return Target(entry.name, entry.shape, entry.variable)
 
 
-def _own_sums(entry: Entry, recipe: Recipe) -> Copies:
+def _own_sums(entry: Entry, variant: Variant) -> Copies:
     """What each replica has accumulated. Of a table, only the rows that were used are to travel."""
     totals = backend.copies(entry.slots[ACCUMULATOR])
-    marks = backend.copies(entry.slots[TOUCHED]) if TOUCHED in entry.columns else [None] * len(totals)
+    marks = backend.copies(entry.slots[TOUCHED]) if TOUCHED in entry.needs.slots else [None] * len(totals)
     sums = []
     for total, marked in zip(totals, marks, strict=True):
         with backend.at(backend.site(total)):
-            sums.append(backend.used_rows(total, marked) if recipe.sparse else backend.read(total))
+            sums.append(backend.used_rows(total, marked) if variant.sparse else backend.read(total))
     return Copies(sums)
 
 
-def _batches(members: Sequence[Member], formula_of: Callable[[Recipe], Formula], given: bool) -> list[Batch]:
-    positions: dict[Recipe, list[int]] = {}
-    for position, (_, recipe) in enumerate(members):
-        positions.setdefault(recipe, []).append(position)
+def _batches(members: Sequence[Member], formula_of: Callable[[Variant], Formula], given: bool) -> list[Batch]:
+    positions: dict[Variant, list[int]] = {}
+    for position, (_, variant) in enumerate(members):
+        positions.setdefault(variant, []).append(position)
     return [
-        Batch(recipe, formula_of(recipe), [members[i].entry for i in own], own, given)
-        for recipe, own in positions.items()
+        Batch(variant, formula_of(variant), [members[i].entry for i in own], own, given)
+        for variant, own in positions.items()
     ]

@@ -1,17 +1,16 @@
-"""What an optimizer's rule sees, and how it is called."""
+"""What a rule, or any other part of a stage, sees while it is traced."""
 
+import contextlib
 import contextvars
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keras_optx.ir import expression as e
 from keras_optx.ir import tracer
-from keras_optx.ir.expression import Column, Hyperparameter, Norm, Operand, Value, where
-from keras_optx.settings.values import FOLLOWS_RATE_VARIABLE, ROUNDED_RATE
-from keras_optx.state import names
-from keras_optx.step.recipe import Recipe
+from keras_optx.ir.expression import Norm, Operand, Value, where
+from keras_optx.ir.slots import SlotSpec
+from keras_optx.step.variant import Writes
 
 _HOW_TO_WRITE = (
     "A rule is run once, on placeholders. It computes with Python's operators and the functions of "
@@ -31,101 +30,89 @@ class Hyperparameters:
         learning_rate: The variable's rate, with any schedule and multiplier applied.
         t: The number of updates that the variable has had, this one included.
         size: Its number of elements.
-        decays: False if it is excluded from weight decay.
+        decays: False if it is excluded from weight decay. Guards do not see it.
     """
 
-    def __init__(self, recipe: Recipe, numbers: Sequence[str]) -> None:
-        vars(self).update({name: None if name in recipe.structure.off else Hyperparameter(name) for name in numbers})
-        vars(self).update(recipe.structure.options)
-        variable, given = e.scalar(names.RATE_VARIABLE), e.scalar("learning_rate")
-        assigned = e.scalar(FOLLOWS_RATE_VARIABLE) * (1 - (variable == e.scalar(ROUNDED_RATE)))
-        self.learning_rate = where(assigned, variable, given) * e.scalar("lr_multiplier")
-        self.t = names.count(names.UPDATES) + 1
-        self.size = e.scalar(names.SIZE)
-        self.decays = recipe.decays
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        vars(self).update(values)
 
     def __getattr__(self, name: str) -> Any:
-        raise RuleError(f"The optimizer declares no hyperparameter `{name}`.")
+        raise RuleError(f"It declares no hyperparameter `{name}`.")
 
 
-def stored_value(column: Column) -> Value:
-    return names.count(names.SLOT_PREFIX + column.name) if column.per_variable else e.column(column)
-
-
-def unless(held: Operand, writes: Mapping[Column, Operand]) -> dict[Column, Operand]:
-    return {column: where(held, stored_value(column), value) for column, value in writes.items()}
+def unless(still: Operand, writes: Mapping[SlotSpec, Operand]) -> Writes:
+    """`writes`, but where `still` holds, what is stored already."""
+    return {slot: where(still, e.stored(slot), value) for slot, value in writes.items()}
 
 
 class Slots:
     """What a rule sees as `state`: its slots as attributes. Only those that it uses are allocated."""
 
-    _declared: dict[str, Column]
-    _writes: dict[Column, Operand]
-    _held: Operand
+    _declared: Mapping[str, SlotSpec]
+    _writes: Writes
+    _still: Operand
+    _count: Value
 
-    def __init__(self, declared: Sequence[Column], held: Operand) -> None:
-        vars(self).update(_declared={slot.name: slot for slot in declared}, _writes={}, _held=held)
+    def __init__(self, declared: Mapping[str, SlotSpec], writes: Writes, still: Operand, count: Value) -> None:
+        """Assignments go to `writes`. `count` tells how often the slots have been written before."""
+        vars(self).update(_declared=declared, _writes=writes, _still=still, _count=count)
 
-    def _column(self, name: str) -> Column:
+    def _spec(self, name: str) -> SlotSpec:
         if name not in self._declared:
-            raise RuleError(f"The optimizer declares no slot `{name}`. It has: {list(self._declared)}")
+            raise RuleError(f"It declares no slot `{name}`. It has: {list(self._declared)}")
         return self._declared[name]
 
     def __getattr__(self, name: str) -> Value:
-        column = self._column(name)
-        if column in self._writes:
-            return e.as_value(self._writes[column])
-        if column.per_variable:
-            start = e.scalar(column.initial) if isinstance(column.initial, str) else column.initial
-            return where(names.count(names.UPDATES) == 0, start, stored_value(column))
-        return _in_own_shape(column, stored_value(column))
+        slot = self._spec(name)
+        if slot in self._writes:
+            return e.as_value(self._writes[slot])
+        if slot.per_variable:
+            start = slot.initial if isinstance(slot.initial, float) else e.scalar(slot.initial)
+            return where(self._count == 0, start, e.stored(slot))
+        return _in_own_shape(slot, e.stored(slot))
 
     def __setattr__(self, name: str, value: Operand) -> None:
-        column = self._column(name)
-        if column.per_variable and not tracer.is_uniform(value):
+        slot = self._spec(name)
+        if slot.per_variable and not tracer.is_uniform(value):
             raise RuleError(f"Slot `{name}` holds one number for each variable. Reduce its new value with `norm`.")
         # Held back here and not at the end: the rule then reads what is stored, and XLA updates in place.
-        self._writes.update(unless(self._held, {column: _in_own_shape(column, e.as_value(value))}))
+        self._writes.update(unless(self._still, {slot: _in_own_shape(slot, e.as_value(value))}))
 
 
 def _unchanged(x: Any) -> Any:
     return x
 
 
-def _in_own_shape(column: Column, value: Value) -> Value:
+def _in_own_shape(slot: SlotSpec, value: Value) -> Value:
     """Keeps a slot that has to be broadcast away from the native kernels, which take the variable's shape for it."""
-    return value if column.without_axis is None else e.call(_unchanged, value)
+    return value if slot.without_axis is None else e.call(_unchanged, value)
 
 
-_norm_labels: contextvars.ContextVar[Iterator[str]] = contextvars.ContextVar("norm_labels")
+_norms: contextvars.ContextVar[tuple[Iterator[str], bool]] = contextvars.ContextVar("norms")
 
 
-def variable_norm(x: Operand, order: float) -> Value:
-    if (labels := _norm_labels.get(None)) is None:
+def next_norm(x: Operand, order: float, scope: str) -> Value:
+    if (context := _norms.get(None)) is None:
         raise RuleError("`norm` can only be called inside a rule.")
-    return e.norm(e.as_value(x), Norm(next(labels), order, "variable"))
+    labels, after_write = context
+    return e.norm(e.as_value(x), Norm(next(labels), order, scope, after_write))
 
 
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """An optimizer's own part of a step."""
+@contextlib.contextmanager
+def tracing(what: str, label: str, after_write: bool = False) -> Iterator[None]:
+    """The scope of one call of users' code, which errors name as `what`. Its norms are numbered after `label`."""
+    token = _norms.set(((f"{label}.norm_{number}" for number in itertools.count()), after_write))
+    try:
+        yield
+    except RuleError as error:
+        raise RuleError(f"{what} cannot be traced. {error}") from error
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise RuleError(f"{what} cannot be traced: {error}\n{_HOW_TO_WRITE}") from error
+    finally:
+        _norms.reset(token)
 
-    owner: str
-    slots: Sequence[Column]
-    update: Callable[[Value, Value, Slots, Hyperparameters], Value]
-    after_update: Callable[[Value, Slots, Hyperparameters], Value]
 
-    def trace(self, part: str, label: str, *arguments: Any) -> Value:
-        """Calls `update` or `after_update`. The norms that it takes are labelled after `label`."""
-        token = _norm_labels.set(f"{label}.{part}.norm_{number}" for number in itertools.count())
-        try:
-            result = getattr(self, part)(*arguments)
-            if result is None:
-                raise RuleError("It must return the step, which is subtracted from the variable.")
-            return e.as_value(result)
-        except RuleError as error:
-            raise RuleError(f"The rule of {self.owner} cannot be traced. {error}") from error
-        except (TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise RuleError(f"The rule of {self.owner} cannot be traced: {error}\n{_HOW_TO_WRITE}") from error
-        finally:
-            _norm_labels.reset(token)
+def returned(result: Any, wanted: str) -> Value:
+    if result is None:
+        raise RuleError(f"It must return {wanted}.")
+    return e.as_value(result)

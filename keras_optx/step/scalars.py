@@ -1,18 +1,40 @@
 """The numbers that programs read: one for all variables, or a vector with an entry for each."""
 
 import dataclasses
+import enum
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_optx.backends import Tensor, backend
-from keras_optx.ir.expression import Norm, complement_name
+from keras_optx.ir.expression import Complement, Norm
+from keras_optx.ir.slots import SlotSpec
 from keras_optx.lowering import norms
-from keras_optx.state import names
-from keras_optx.state.store import Store
+from keras_optx.settings import DEFAULT
+from keras_optx.settings.table import Schedules
+from keras_optx.state.counters import Counts
+from keras_optx.state.store import Entry, Store
+
+
+class Fact(enum.Enum):
+    """Scalars that are not in the table of hyperparameters."""
+
+    RATE_VARIABLE = enum.auto()
+    UNSCALE = enum.auto()
+    MICRO_BATCHES = enum.auto()
+    SEED = enum.auto()
+    SIZE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class EveryNth:
+    """1 on every n-th update of the optimizer, and 0 otherwise."""
+
+    period: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,89 +42,107 @@ class Sources:
     """Where scalars come from, whichever variables they are for."""
 
     store: Store
+    table_keys: Sequence[Hashable]
+    schedules: Schedules
     iterations: keras.Variable  # Counts micro-batches.
     rate_variable: keras.Variable | None
     micro_batches: int
     seed: int
     unscale: float | None  # None: it is the last of the scheduled values.
-    # For each dynamic hyperparameter: which scheduled value holds for which rows of the settings.
-    scheduled_rows: Mapping[str, Mapping[int, Sequence[int]]]
+
+
+class Lineup:
+    """The variables of a phase, in order, with what every step needs to know of them."""
+
+    def __init__(self, entries: Sequence[Entry], store: Store) -> None:
+        self.groups = [entry.group for entry in entries]
+        self.distinct_groups = sorted(set(self.groups))
+        self.sizes = [math.prod(entry.shape) for entry in entries]
+        self._entries = entries
+        self._store = store
+        self._counts: dict[SlotSpec, Counts] = {}
+
+    def counts(self, spec: SlotSpec) -> Counts:
+        if spec not in self._counts:
+            self._counts[spec] = self._store.counts(spec, self._entries)
+        return self._counts[spec]
 
 
 class Scalars:
     """Computes each scalar when it is first asked for, and keeps it, so that it holds for the whole phase."""
 
-    def __init__(self, sources: Sources, scheduled: Sequence[Tensor], indices: Sequence[int], rows: Sequence[int]):
+    def __init__(self, sources: Sources, scheduled: Sequence[Tensor], lineup: Lineup) -> None:
         self._sources = sources
         self._scheduled = scheduled
-        self._indices = indices
-        self._rows = rows
-        self._values: dict[str, Tensor] = {}
+        self._lineup = lineup
+        self._values: dict[Hashable, Tensor] = {}
 
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._values:
-            self._values[name] = self._compute(name)
-        return self._values[name]
+    def __getitem__(self, key: Hashable) -> Tensor:
+        if key not in self._values:
+            self._values[key] = self._compute(key)
+        return self._values[key]
 
     def optimizer_rate(self) -> Tensor:
         """The learning rate of the optimizer itself, whatever its groups do."""
-        for position, rows in self._sources.scheduled_rows.get("learning_rate", {}).items():
-            if 0 in rows:
+        for position, groups in self._sources.schedules.groups.get("learning_rate", {}).items():
+            if DEFAULT in groups:
                 return self._scheduled[position]
-        return self[names.RATE_VARIABLE]
+        return self[Fact.RATE_VARIABLE]
 
     def add_norm(self, norm: Norm, per_variable: Tensor) -> None:
         """Pools the norms of single variables over the norm's scope."""
-        rows = sorted(set(self._rows))
+        groups, distinct = self._lineup.groups, self._lineup.distinct_groups
         if norm.scope == "variable":
             pooled = per_variable
-        elif norm.scope == "global" or len(rows) == 1:
+        elif norm.scope == "global" or len(distinct) == 1:
             pooled = norms.pool(per_variable, norm.order)
         else:
-            members = self._constant(np.equal.outer(rows, self._rows))
+            members = _literal(np.equal.outer(distinct, groups))
             per_group = norms.pool(backend.apply("where", members, per_variable, members), norm.order)
-            pooled = backend.take(per_group, np.searchsorted(rows, self._rows).tolist())
-        self._values[norm.label] = pooled
+            pooled = backend.take(per_group, np.searchsorted(distinct, groups).tolist())
+        self._values[norm] = pooled
 
-    def _compute(self, name: str) -> Tensor:
+    def _compute(self, key: Hashable) -> Tensor:
         sources, dtype = self._sources, backend.scalar_dtype
-        if name.startswith(names.COUNT_PREFIX):
-            counter = sources.store.counters[name.removeprefix(names.COUNT_PREFIX)]
-            return backend.cast(counter.read(self._indices), dtype)
-        if name.startswith(names.PERIOD_PREFIX):
-            updates = backend.read(sources.iterations) // sources.micro_batches + 1
-            return backend.cast(updates % int(name.removeprefix(names.PERIOD_PREFIX)) == 0, dtype)
-        if name == names.RATE_VARIABLE:
-            variable = sources.rate_variable
-            return self._constant(0) if variable is None else backend.cast(backend.read(variable), dtype)
-        if name == names.UNSCALE:
-            return self._scheduled[-1] if sources.unscale is None else self._constant(sources.unscale)
-        if name == names.MICRO_BATCHES:
-            return self._constant(sources.micro_batches)
-        if name == names.SEED:
-            return self._constant(sources.seed)
-        if name == names.SIZE:
-            sizes = {entry.index: math.prod(entry.shape) for entry in sources.store.entries.values()}
-            return self._constant([sizes[index] for index in self._indices])
-        return self._hyperparameter(name)
+        match key:
+            case SlotSpec():
+                return backend.cast(self._lineup.counts(key).read(), dtype)
+            case EveryNth(period):
+                return backend.cast(
+                    (backend.read(sources.iterations) // sources.micro_batches + 1) % period == 0, dtype
+                )
+            case Fact.RATE_VARIABLE:
+                variable = sources.rate_variable
+                return _literal(0) if variable is None else backend.cast(backend.read(variable), dtype)
+            case Fact.UNSCALE:
+                return self._scheduled[-1] if sources.unscale is None else _literal(sources.unscale)
+            case Fact.MICRO_BATCHES:
+                return _literal(sources.micro_batches)
+            case Fact.SEED:
+                return _literal(sources.seed)
+            case Fact.SIZE:
+                return _literal(self._lineup.sizes)
+        return self._hyperparameter(key)
 
-    def _hyperparameter(self, name: str) -> Tensor:
-        value, plain_name = self._table[name], name.removeprefix(complement_name(""))
-        for position, rows in self._sources.scheduled_rows.get(plain_name, {}).items():
-            applies = np.isin(self._rows, rows)
-            scheduled = self._scheduled[position] if name == plain_name else 1 - self._scheduled[position]
+    def _hyperparameter(self, key: Any) -> Tensor:
+        value, name = self._table[key], key.name if isinstance(key, Complement) else key
+        for position, groups in self._sources.schedules.groups.get(name, {}).items():
+            applies = np.isin(self._lineup.groups, groups)
+            scheduled = self._scheduled[position] if key is name else 1 - self._scheduled[position]
             if applies.all():
                 value = scheduled
             elif applies.any():
-                value = backend.apply("where", self._constant(applies), scheduled, value)
+                value = backend.apply("where", _literal(applies), scheduled, value)
         return value
 
     @functools.cached_property
-    def _table(self) -> dict[str, Tensor]:
-        store, is_shared = self._sources.store, len(set(self._rows)) == 1
-        table = backend.take(backend.read(store.table), self._rows[:1] if is_shared else self._rows, axis=1)
+    def _table(self) -> dict[Hashable, Tensor]:
+        lineup, is_shared = self._lineup, len(self._lineup.distinct_groups) == 1
+        groups = lineup.distinct_groups if is_shared else lineup.groups
+        table = backend.take(backend.read(self._sources.store.table), groups, axis=1)
         parts = backend.unstack(backend.reshape(table, (-1,)) if is_shared else table)
-        return dict(zip(store.table_names, parts, strict=True))
+        return dict(zip(self._sources.table_keys, parts, strict=True))
 
-    def _constant(self, value: object) -> Tensor:
-        return backend.constant(value, backend.scalar_dtype)
+
+def _literal(value: object) -> Tensor:
+    return backend.literal(value, backend.scalar_dtype)

@@ -24,6 +24,9 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
     name = "tensorflow"
     portable_name = "xla"
     scalar_dtype = "float64"
+    native_lowering = "keras_optx.lowering.tf_native:TensorFlowLowering"
+    has_strategies = has_checkpoints = finds_variables = True
+    has_stateless_apply = False
     functions = {
         "add": lambda a, b: tf.raw_ops.AddV2(x=a, y=b),
         "subtract": lambda a, b: tf.raw_ops.Sub(x=a, y=b),
@@ -127,6 +130,9 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
     def add(self, variable: Variable, increment: Tensor) -> None:
         for copy in self.copies(variable):
             tf.raw_ops.AssignAddVariableOp(resource=copy.handle, value=tf.convert_to_tensor(increment, copy.dtype))
+
+    def _on_host(self, x: Tensor) -> np.ndarray:
+        return x.numpy()  # Through Keras, TensorFlow 2.19 fails on a single bfloat16 number.
 
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if type(given) is tf.__internal__.EagerTensor:

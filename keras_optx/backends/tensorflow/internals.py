@@ -1,7 +1,7 @@
 """Everything that this package knows about TensorFlow's private parts, in one place."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +37,17 @@ def per_replica(values: Sequence[Any]) -> Any:
 def create_undistributed(next_creator: Any, **arguments: Any) -> tf.Variable:
     """A variable creator that passes by the strategy's."""
     return default_variable_creator_v2(**arguments)
+
+
+def deferred_restorations(trackable: object) -> dict[str, Any]:
+    """What a checkpoint holds for children that it did not have yet."""
+    return getattr(trackable, "_self_unconditional_deferred_dependencies", {})
+
+
+def restore_deferred(trackable: Any, children: Mapping[str, Any]) -> None:
+    with tf.init_scope():
+        for name, child in children.items():
+            trackable._handle_deferred_dependencies(name, child)
 
 
 def call_unchecked(function: Any, tensors: list[tf.Tensor]) -> Any:

@@ -184,8 +184,8 @@ def padded_with_zeros(values: Sequence[tf.Tensor]) -> Copies:
 
 
 def broadcast(variables: Sequence[tf.Variable]) -> None:
-    """Gives every copy the first replica's value. What each replica keeps for itself is left."""
-    alike = [v for v in variables if is_mirrored(v) and v.synchronization != tf.VariableSynchronization.ON_READ]
+    """Gives every copy of mirrored variables the first replica's value. What each keeps for itself is left."""
+    alike = [v for v in variables if v.synchronization != tf.VariableSynchronization.ON_READ]
     if alike:
         with scope_of(alike[0]):
             for variable, values in zip(alike, from_first([copies(v)[0].read_value() for v in alike]), strict=True):

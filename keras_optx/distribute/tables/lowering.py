@@ -38,6 +38,7 @@ def _worker_number() -> int:
 
 class RemoteLowering(Lowering):
     name = "remote"
+    is_remote = True
 
     def __init__(self, servers: Servers) -> None:
         self._servers = servers

@@ -18,6 +18,20 @@ from keras_optx.lowering import Job, Target, Visit
 _MAX_STEPS = 256
 
 
+class _Gradient:
+    """All workers' rows of one step, joined and sorted once for all its passes."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self._ordered = None
+
+    def ordered(self, native: lowering.Lowering, target: Target) -> Any:
+        if self._ordered is None:
+            with native.checked([self.rows], [target]) as checked:
+                (self._ordered,) = checked
+        return self._ordered
+
+
 class Shards:
     """The actions that a request may name. One run is served at a time."""
 
@@ -25,6 +39,7 @@ class Shards:
         self._run: int | None = None
         self._columns: dict[int, tf.Variable] = {}
         self._staged: dict[int, dict[tuple[int, int], Rows]] = {}  # By table, then by (worker, piece).
+        self._joined: dict[int, _Gradient] = {}
         self._step = functools.lru_cache(_MAX_STEPS)(self._plan)
         self._staging = threading.Lock()
 
@@ -41,7 +56,7 @@ class Shards:
 
     def create(self, _: wire.Request, run: int, column: int, shape: list[int], dtype: str, initial: float) -> None:
         if run != self._run:
-            self._run, self._columns, self._staged = run, {}, {}
+            self._run, self._columns, self._staged, self._joined = run, {}, {}, {}
             self._step.cache_clear()
         self._columns[column] = tf.Variable(tf.fill(shape, tf.cast(tf.constant(initial, tf.float64), dtype)))
 
@@ -58,18 +73,22 @@ class Shards:
         with self._staging:
             kept = {key: old for key, old in self._staged.get(column, {}).items() if piece > 0 or key[0] != worker}
             self._staged[column] = {**kept, (worker, piece): rows}
+            self._joined.pop(column, None)
 
     def run(
         self, _: wire.Request, program: str, columns: list[int], visit: str, mark_column: int, scalars: list[float]
     ) -> bytes:
-        gradients = []
-        if Visit(visit) in (Visit.LISTED, Visit.PADDED):
-            self._column(columns[0])
-            indices, values = zip(*(rows for _, rows in sorted(self._staged[columns[0]].items())), strict=True)
-            gradients = [Rows(tf.constant(np.concatenate(indices)), tf.constant(np.concatenate(values)))]
+        is_sparse = Visit(visit) in (Visit.LISTED, Visit.PADDED)
         step = self._step(program, tuple(columns), visit, mark_column)
-        norms = step(gradients, [tf.constant(scalar, tf.float64) for scalar in scalars])
+        norms = step([self._gradient(columns[0])] if is_sparse else [], [tf.constant(x, tf.float64) for x in scalars])
         return np.array(norms or [], np.float64).tobytes()
+
+    def _gradient(self, column: int) -> _Gradient:
+        with self._staging:
+            if column not in self._joined:
+                indices, values = zip(*(rows for _, rows in sorted(self._staged[column].items())), strict=True)
+                self._joined[column] = _Gradient(Rows(*(tf.constant(np.concatenate(x)) for x in (indices, values))))
+            return self._joined[column]
 
     def _plan(self, program: str, columns: Sequence[int], visit: str, mark_column: int) -> Any:
         variables = [self._column(column) for column in columns]
@@ -84,7 +103,10 @@ class Shards:
                     return run(checked, scalars)
 
             # This runs on one of the threads that execute graphs, so a graph of the native step could wait for itself.
-            return chosen.compile(step, variables) if chosen.name == backend.portable_name else step
+            if chosen.is_native:
+                return lambda gradients, scalars: run([g.ordered(chosen, target) for g in gradients], scalars)
+            compiled = chosen.compile(step, variables)
+            return lambda gradients, scalars: compiled([g.rows for g in gradients], scalars)
 
         return lowering.lower(build, variables[:1])
 

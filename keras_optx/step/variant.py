@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
-from keras_optx.ir.expression import Column, Operand
-from keras_optx.settings.values import Structure
+from keras_optx.ir.expression import Operand
+from keras_optx.ir.slots import SlotSpec
+from keras_optx.settings import Structure
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """Variables with equal recipes run in one call."""
+class Variant:
+    """Variables of one variant have the same formulas, and run in one call."""
 
     structure: Structure
     dtype: str
@@ -21,25 +22,26 @@ class Recipe:
     def option(self, name: str) -> Any:
         return dict(self.structure.options)[name]
 
-    def with_options(self, **options: Any) -> "Recipe":
+    def with_options(self, **options: Any) -> "Variant":
         merged = tuple((dict(self.structure.options) | options).items())
         return dataclasses.replace(self, structure=Structure(merged, self.structure.off))
+
+
+Writes = dict[SlotSpec, Operand]
 
 
 @dataclasses.dataclass
 class Formula:
     """What one phase of a step does to a variable."""
 
-    writes: dict[Column, Operand] = dataclasses.field(default_factory=dict)
-    increments: dict[str, Operand] = dataclasses.field(default_factory=dict)  # By counter.
-    assignments: dict[str, Operand] = dataclasses.field(default_factory=dict)  # By counter.
+    writes: Writes = dataclasses.field(default_factory=dict)
+    increments: Writes = dataclasses.field(default_factory=dict)  # Of counts.
+    assignments: Writes = dataclasses.field(default_factory=dict)  # To other slots of one number.
     reports: dict[str, Operand] = dataclasses.field(default_factory=dict)
     touched_rows_only: bool = False
-    then_on_all_rows: dict[Column, Operand] = dataclasses.field(default_factory=dict)
+    then_on_all_rows: Writes = dataclasses.field(default_factory=dict)
     is_measured: bool = True  # Whether the variable counts towards norms.
 
-    def written(self) -> list[Operand]:
-        return [*self.writes.values(), *self.then_on_all_rows.values()]
-
     def results(self) -> list[Operand]:
-        return [*self.written(), *self.increments.values(), *self.assignments.values(), *self.reports.values()]
+        parts = self.writes, self.then_on_all_rows, self.increments, self.assignments, self.reports
+        return [value for part in parts for value in part.values()]

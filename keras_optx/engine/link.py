@@ -1,0 +1,53 @@
+"""Which model an optimizer trains. Keras never tells it."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+import keras
+
+from keras_optx.backends import Variable, keras_internals
+from keras_optx.backends.keras_internals import Callers
+
+
+class Unfreezer(Protocol):
+    epoch: int
+
+    def unfreeze(self) -> None: ...
+
+
+class ModelLink:
+    """It holds the model that was bound, or that last called the optimizer, without keeping it alive."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._model: weakref.ref[keras.Model] | None = None
+        self.unfreezers: list[Unfreezer] = []  # The callbacks of a running `fit`, earliest first.
+
+    @property
+    def model(self) -> keras.Model | None:
+        return self._model() if self._model else None
+
+    def bind(self, model: keras.Model) -> None:
+        self._model = weakref.ref(model)
+        if keras_internals.is_stock_loss_scaling(wrapper := self.compiled()):
+            keras_internals.load_scale_alone(wrapper)
+
+    def look(self) -> Callers:
+        """Who is calling. A model that is, and was compiled with the optimizer, becomes the linked one."""
+        callers = keras_internals.find_callers(self._optimizer)
+        if callers.model is not None:
+            self.bind(callers.model)
+        return callers
+
+    def compiled(self) -> keras.optimizers.Optimizer | None:
+        """What the model was compiled with, if that is the optimizer or loss scaling around it."""
+        compiled = getattr(self.model, "optimizer", None)
+        return compiled if keras_internals.unwrap(compiled) is self._optimizer else None
+
+    def bound_variables(self) -> list[Variable] | None:
+        return None if (model := self.model) is None else model.trainable_variables
+
+    def tell_wrapper(self, variables: Sequence[Variable]) -> None:
+        if keras_internals.is_stock_loss_scaling(wrapper := self.compiled()):
+            keras_internals.set_trainable_variables(wrapper, variables)

@@ -1,0 +1,12 @@
+"""The slots that belong to no stage."""
+
+from keras_optx.ir.slots import SlotSpec, Start, counter
+
+ACCUMULATOR = SlotSpec("gradient_accumulator", per_replica=True)
+TOUCHED = SlotSpec("touched_rows", per_row=True, per_replica=True)
+COMPENSATION = SlotSpec("compensation")  # What a half-precision variable lacks of its float32 value.
+
+UPDATES = counter("updates")
+PENDING = counter("pending", optional=True)  # Gradients given to `accumulate` since the last `step`.
+# Tells a variable's random bits from the others'. It is state, so that runs resume.
+NOISE_STREAM = counter("noise_stream", Start.INDEX, optional=True)

@@ -1,0 +1,59 @@
+"""A stage is one part of a step: a clip, a guard, a decay, the rule, a wrapper or the weight average.
+
+Each is a class that declares its hyperparameters as attributes and its slots in `slots`, and whose static methods
+are traced. A method that it leaves out passes its input on.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from keras_optx.ir.expression import Value
+from keras_optx.ir.slots import SlotSpec
+from keras_optx.step.rule import Hyperparameters, Slots
+from keras_optx.step.watch import Watch
+
+
+class Stage:
+    slots: ClassVar[Sequence[SlotSpec]] = ()
+    defaults: ClassVar[Mapping[str, Any]] = {}  # For arguments that it inherits, such as the learning rate.
+    # The arguments that may follow the first by position. `...` stands for the parent's, which default to last.
+    positional: ClassVar[Sequence[Any]] = ()
+
+    def settle_arguments(self, arguments: dict[str, Any]) -> None:
+        """May refuse or change the constructor's arguments, before each is checked by itself."""
+
+
+class GradientStage(Stage):
+    """It runs before anything moves, and may decide that nothing will."""
+
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        """The gradient that goes on."""
+        return g
+
+    def act(self, g: Value, watch: Watch) -> Value:
+        return self.check(g, watch.weight, watch.state, watch.h, watch)
+
+
+class UpdateStage(Stage):
+    """It has a part in turning the gradient into new weights."""
+
+    @staticmethod
+    def before_rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        """The gradient that the rule gets."""
+        return g
+
+    @staticmethod
+    def weight_for_rule(w: Value, state: Slots, h: Hyperparameters) -> Value:
+        """The variable as the rule sees it."""
+        return w
+
+    @staticmethod
+    def after_rule(step: Value, g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        """What is subtracted from the variable, given the rule's step, which does not hold the decay yet."""
+        return step
+
+    @staticmethod
+    def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
+        """The variable's final value, given that after the decay and the step. It runs on every row, lazy or not."""
+        return w
