@@ -181,6 +181,7 @@ GPU_SUITES = {
         ),
         *(_on_torch(_FULL, name, "full", ("PyTorch", "torch:full:-", 1.3)) for name in ("bert", "resnet50")),
         *(_on_torch("Adam", name, "adam", ("Keras", "keras:adam:torch", 3.0)) for name in ("resnet50", "small")),
+        _on_torch("Adam", "tiny", "adam", ("PyTorch fused", "torch:adam:-")),
         _on_torch("lazy Adam", "sparse", "lazy", ("PyTorch SparseAdam", "torch:lazy:-", 5.0)),
     ],
     "gpu-tensorflow": [

@@ -1,9 +1,13 @@
+import gc
 import os
 import socket
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Most of the suite's time would go in LLVM, optimizing steps that run a few times on a few numbers.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_FAST_COMPILING = "--xla_backend_optimization_level=0"
+if os.environ.get("KERAS_BACKEND") == "jax":  # This halves it again. TensorFlow's tests cover XLA's usual emitters.
+    _FAST_COMPILING += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+os.environ.setdefault("XLA_FLAGS", _FAST_COMPILING)
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Sessions run side by side, and spinning would starve the other.
 
 if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
@@ -14,19 +18,32 @@ if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
 
+import cuda_emulator
 import keras
 import pytest
-from helpers import BACKEND, LOWERINGS
+from helpers import BACKEND, LOWERINGS, ON_EMULATOR
 
 import keras_optx as ox
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, help="run only every n-th test")
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def applies(item):
-        return all(BACKEND in marker.args for marker in item.iter_markers("only"))
+        is_elsewhere = item.get_closest_marker("once") and BACKEND != "torch"  # Which starts and runs fastest.
+        return not is_elsewhere and all(BACKEND in marker.args for marker in item.iter_markers("only"))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    items[:] = list(filter(applies, items))[:: config.getoption("every")]
+    gc.freeze()  # Each full collection would walk the frameworks' million objects again.
+
+
+@pytest.fixture(autouse=ON_EMULATOR)
+def emulated_everywhere(monkeypatch):
+    cuda_emulator.install(monkeypatch)
 
 
 @pytest.fixture(params=LOWERINGS)

@@ -32,7 +32,10 @@ class Process:
         self._paths = [Path(self._folder.name, name) for name in ("output", "errors")]
         for path in self._paths:
             path.touch()
-        if cold or environment.get("KERAS_BACKEND") != os.environ.get("KERAS_BACKEND"):
+        from helpers import ON_GPU  # Not in the child, which imports this module.
+
+        # CUDA does not survive a fork, and importing Keras starts it.
+        if cold or ON_GPU or environment.get("KERAS_BACKEND") != os.environ.get("KERAS_BACKEND"):
             environment["PYTHONPATH"] = os.pathsep.join(sys.path)
             code = f"import os, sys; os.execv(sys.executable, [sys.executable, '-c', {code!r}, *sys.argv[1:]])"
         self._process = _CONTEXT.Process(target=_main, args=(code, arguments, environment, self._paths))
@@ -66,3 +69,16 @@ def run_script(path, *arguments, **options):
         runpy.run_path(sys.argv[0], run_name="__main__")
     """
     return run_python(code, path, *arguments, **options)
+
+
+# Two kinds of step. It prints the lowering, and our warnings.
+TRAIN = """
+    import warnings, keras, keras_optx as ox
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for optimizer in (ox.SGD(0.5), ox.SGD(0.5, momentum=0.5)):
+            w = keras.Variable([1.0])
+            optimizer.apply([keras.ops.ones(1)], [w])
+            assert w.numpy() == 0.5
+    print(optimizer.lowering, *(str(warning.message) for warning in caught if "keras-optx" in str(warning.message)))
+"""

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +12,16 @@ from keras_optx.backends import backend
 BACKEND = keras.config.backend()
 _probe = keras.Variable(0.0).value
 ON_GPU = any(word in str(_probe.device).lower() for word in ("gpu", "cuda"))
-NATIVE = "native-cuda" if ON_GPU else "native-cpu"
+ON_EMULATOR = "KERAS_OPTX_TEST_ON_EMULATOR" in os.environ  # For the rehearsal of on_gpu.py.
+ON_CUDA = ON_GPU or ON_EMULATOR
+NATIVE = "native-cuda" if ON_CUDA else "native-cpu"
 LOWERINGS = {
     "tensorflow": {"native": NATIVE, "portable": "xla"},
     "jax": {"portable": "xla"},
     "torch": {"native": NATIVE, "portable": "plain"},
 }[BACKEND]
 # Between them, the three backends have one of each. That is enough where the lowering is not what is tested.
-OWN_LOWERING = ["native" if BACKEND == "tensorflow" else "portable"]
+OWN_LOWERING = ["native" if BACKEND == "tensorflow" or (ON_CUDA and BACKEND == "torch") else "portable"]
 HAS_SPARSE = BACKEND != "jax"
 KERAS_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 TESTS = Path(__file__).parent

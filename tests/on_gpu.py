@@ -1,72 +1,135 @@
-"""Proves the CUDA lowering on a machine with a GPU: `python tests/on_gpu.py`.
+"""Proves the step on a machine with a GPU, within ten minutes: `python tests/on_gpu.py`.
 
-For each of PyTorch and TensorFlow that is installed and sees a GPU, it runs the conformance table, `fit`,
-compute-sanitizer and the benchmark. It installs nothing; it needs Keras and pytest.
+On each backend that is installed and sees a GPU, it runs the tests that concern a device, and then the benchmarks. It
+goes on past a failure, and ends with a line for each check. It installs nothing; it needs Keras, pytest and
+pytest-xdist.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
+import importlib.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-SELECTIONS = [
-    ("test_conformance.py", "stock_keras"),
-    ("test_conformance.py", "native and both_types"),
-    ("test_conformance.py", "native and not stock_keras and not both_types"),
-    ("test_sparse.py", "native and not s4 and not s6"),
-    ("test_inputs.py", "native"),
-    ("test_half.py", "native or random_bits"),
-    ("test_training.py", "native and (test_fit or mixed_precision or accumulate)"),
-]
+TESTS_END, BENCHMARKS_END = 330, 570  # In seconds from the start.
+START = time.monotonic()
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+    "PYTHONUNBUFFERED": "1",
+    # Many processes share the GPU, and compare with float32 arithmetic.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+}
+CONFORMANCE = "tests/optimizers/test_conformance.py"
+FEATURES = ["tests/step", "tests/engine", "tests/test_guards.py", "tests/test_rules.py", "tests/saving"]
 
 
-def _run(backend, command):
-    environment = {
-        "KERAS_BACKEND": backend,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path]),
-        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    }
-    return subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+class Check(NamedTuple):
+    backend: str
+    title: str
+    command: list[str]
+    ends_by: int = TESTS_END
 
 
-def _report(backend, title, command):
-    done = _run(backend, command)
-    print(f"== {backend}: {title}: {'FAILED' if done.returncode else 'passed'}\n{done.stdout[-3000:]}", flush=True)
-    return done.returncode == 0
+class Result(NamedTuple):
+    check: Check
+    verdict: str
+    output: str
 
 
-def _prove(backend):
-    if not _report(backend, "build and first-use check", [sys.executable, "-m", "keras_optx", "build"]):
-        return False
-    jobs = [(f"{name}: {words}", [*PYTEST, f"tests/{name}", "-k", words]) for name, words in SELECTIONS]
+def run(check, shown=4000):
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        environment = os.environ | ENVIRONMENT | {"KERAS_BACKEND": check.backend}
+        process = subprocess.Popen(
+            check.command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            verdict = "FAILED" if process.wait(max(START + check.ends_by - time.monotonic(), 0)) else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "OUT OF TIME"
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        output = log.read().strip()
+    tail = output[-shown:] if verdict != "passed" or check.ends_by > TESTS_END else output.rpartition("\n")[2]
+    print(f"== {check.backend}: {check.title}: {verdict} at {time.monotonic() - START:.0f} s\n{tail}", flush=True)
+    return Result(check, verdict, output)
+
+
+def python(*arguments):
+    return [sys.executable, *arguments]
+
+
+def tests_of(backend, every):
+    def pytest(title, share, *arguments):
+        """`share` is its sixteenths of the cores."""
+        workers = share * (os.cpu_count() or 1) // 16
+        options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not slow", f"-n{workers}", f"--every={every}"]
+        return Check(backend, title, python("-m", "pytest", *options, *arguments))
+
+    if backend == "jax":
+        return [pytest("the portable step against Keras and the formulas", 3, CONFORMANCE, "tests/step/test_half.py")]
+    checks = [
+        pytest("the native step against stock Keras and the formulas", 4, CONFORMANCE, "-k", "native"),
+        pytest("the portable step against the formulas", 1, CONFORMANCE, "-k", "portable"),
+        pytest("sparse rows, half precision, fit, guards and saving", 4, *FEATURES, "-k", "not portable"),
+    ]
     if backend == "torch":
-        jobs.append(("test_torch.py", [*PYTEST, "tests/test_torch.py"]))
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
-    for tool in ("memcheck", "racecheck", "synccheck"):
-        # Without the allocator's pool, a write past a tensor's end is a write past an allocation's.
-        command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "TF_GPU_ALLOCATOR=cuda_malloc"]
-        command += [sanitizer or "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=optx_"]
-        jobs.append((tool, [*command, sys.executable, "-m", "keras_optx.commands.gpu_check", "gpu:0"]))
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda job: _report(backend, *job), jobs))
-    benchmark = [sys.executable, "benchmarks/run.py", f"gpu-{backend}", "--rounds=4"]
-    return all([*results, _report(backend, "benchmark", benchmark)])
+        checks.append(pytest("the native step against the CPU's, and hard cases", 3, "tests/lowering"))
+    return checks
+
+
+def sanitizers_of(backend):
+    sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+    if not sanitizer:
+        print("compute-sanitizer is not installed, so its checks are left out.")
+    # Without the allocator's pool, a write past a tensor's end is a write past an allocation's.
+    start = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "TF_GPU_ALLOCATOR=cuda_malloc", sanitizer, "--error-exitcode=1"]
+    step = ["--kernel-name=kns=optx_", *python("-m", "keras_optx.commands.gpu_check", "gpu:0")]
+    tools = ("memcheck", "racecheck", "synccheck") if sanitizer else ()
+    return [Check(backend, tool, [*start, f"--tool={tool}", *step]) for tool in tools]
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    probe = [sys.executable, "-c", "import helpers; raise SystemExit(not helpers.ON_GPU)"]
-    backends = [backend for backend in ("torch", "tensorflow") if _run(backend, probe).returncode == 0]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--emulator", action="store_true", help="rehearse a sample on a CPU, with an emulated driver")
+    parser.add_argument("--logs", type=Path, help="a file for all the output")
+    options = parser.parse_args()
+    if options.emulator:
+        ENVIRONMENT["KERAS_OPTX_TEST_ON_EMULATOR"] = "1"
+    wanted = ["torch"] if options.emulator else ["torch", "jax", "tensorflow"]
+    code = "import helpers; print('GPU' if helpers.ON_GPU or helpers.ON_EMULATOR else 'CPU alone')"
+    probes = [Check(name, "devices", python("-c", code)) for name in wanted if importlib.util.find_spec(name)]
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(run, probes))
+        backends = [result.check.backend for result in results if "GPU" in result.output.splitlines()]
+        native = [backend for backend in backends if backend != "jax"]
+        results += pool.map(run, [Check(name, "first use", python("-m", "keras_optx", "build")) for name in native])
+        checks = [check for backend in backends for check in tests_of(backend, every=25 if options.emulator else 1)]
+        checks += [check for backend in native if not options.emulator for check in sanitizers_of(backend)]
+        results += pool.map(run, checks)
+    for backend in native:
+        few = ["--only=tiny", "--rounds=1"] if options.emulator else ["--rounds=4"]
+        results.append(
+            run(Check(backend, "benchmarks", python("benchmarks/run.py", f"gpu-{backend}", *few), BENCHMARKS_END))
+        )
+    if options.logs:
+        options.logs.write_text("".join(f"== {r.check.backend}: {r.check.title}\n{r.output}\n" for r in results))
+    print("", *(f"{verdict:12}{check.backend}: {check.title}" for check, verdict, _ in results), sep="\n")
     if not backends:
-        sys.exit("Neither PyTorch nor TensorFlow, with Keras, sees a GPU here.")
-    sys.exit(not all(list(map(_prove, backends))))
+        sys.exit("No backend that could be started sees a GPU.")
+    sys.exit(any(result.verdict != "passed" for result in results))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ TESTS = Path(__file__).resolve().parent
 FLAGS = "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # Under these checks, g++ cannot evaluate the constants in TensorFlow's headers. A null pointer still crashes.
 NOT_FOR_TENSORFLOW = "-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute"
-EVERYTHING = [*(str(TESTS / f"test_{name}.py") for name in ("conformance", "sparse", "half", "fuzz", "cuda", "native"))]
+EVERYTHING = [str(TESTS / name) for name in ("optimizers/test_conformance.py", "step", "lowering", "native")]
 
 
 def environment():
@@ -32,6 +32,10 @@ def environment():
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or [*EVERYTHING, "-k", "not (portable or nvrtc or s6 or t1 or t2)"]
+    chosen = sys.argv[1:] or [
+        *EVERYTHING,
+        "-k",
+        "not (portable or slow or test_build)",
+    ]
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--capture=sys"]
     sys.exit(subprocess.run([*pytest, *chosen], env=os.environ | environment()).returncode)

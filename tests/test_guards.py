@@ -42,7 +42,7 @@ def _scaled_step(optimizer, gradients, variables):
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
-def test_g1_a_skipped_step_changes_only_the_counts(bad, scaling, lowering):
+def test_a_skipped_step_changes_only_the_counts(bad, scaling, lowering):
     variables = [variable([1, 2]), variable([3])]
     inner = ox.AdamW(0.1, global_clipnorm=1, use_ema=True, guards=[guards.SkipNonFinite(), guards.ClipMoment()])
     optimizer = scaling(inner)
@@ -55,7 +55,7 @@ def test_g1_a_skipped_step_changes_only_the_counts(bad, scaling, lowering):
     assert (int(optimizer.iterations), inner.stats()["skipped_steps"]) == (1 + reached_guard, reached_guard)
 
 
-def test_g2_a_negative_spike_stays_negative(scaling, lowering):
+def test_a_negative_spike_stays_negative(scaling, lowering):
     w, optimizer = variable([0]), scaling(ox.SGD(1, guards=[guards.ClipMoment(factor=1.5, after=3, decay=0.9)]))
     for gradient in (1, 1, 1, -100):
         _scaled_step(optimizer, [[gradient]], [w])
@@ -63,7 +63,7 @@ def test_g2_a_negative_spike_stays_negative(scaling, lowering):
     assert_close([w], [[-3 + limit]])
 
 
-def test_g3_a_nan_in_one_micro_batch(scaling, lowering):
+def test_a_nan_in_one_micro_batch(scaling, lowering):
     w, optimizer = variable([0]), scaling(ox.SGD(1, gradient_accumulation_steps=2, guards=[guards.SkipNonFinite()]))
     for gradient in (np.nan, 1, 3, 7, 100):
         _scaled_step(optimizer, [[gradient]], [w])
@@ -129,11 +129,13 @@ def test_log_stats_reaches_the_bar_the_history_and_the_csv(scaling, tmp_path, ca
         (lambda: guards.ClipMoment(after=-1), "after"),
     ],
 )
+@pytest.mark.once
 def test_a_bad_argument_is_named(make, named):
     with pytest.raises(ValueError, match=f"`{named}`"):
         make()
 
 
+@pytest.mark.once
 def test_misuse_is_not_silent():
     with pytest.warns(UserWarning, match="can never act"):
         guards.ClipMoment(factor=5, decay=0.96)

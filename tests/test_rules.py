@@ -116,6 +116,7 @@ def _assign_elements_to_a_number(g, w, state, h):
         (_assign_elements_to_a_number, "Reduce its new value with `norm`"),
     ],
 )
+@pytest.mark.once
 def test_a_rule_that_cannot_be_traced_is_told_what_to_write(rule, advice):
     w, optimizer = variable([1.0]), _class_with(rule, slots=[rules.Slot("total", per="variable")])()
     for _ in range(2):
@@ -136,11 +137,13 @@ def test_a_rule_that_cannot_be_traced_is_told_what_to_write(rule, advice):
         ({"t": rules.Number(default=1)}, "name is taken"),
     ],
 )
+@pytest.mark.once
 def test_bad_declarations_are_refused_with_the_class(attributes, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         _class_with(lambda g, w, state, h: g, **attributes)
 
 
+@pytest.mark.once
 def test_a_hyperparameter_without_a_default_must_be_given():
     def forgetful(self):
         ox.Optimizer.__init__(self)
@@ -150,6 +153,7 @@ def test_a_hyperparameter_without_a_default_must_be_given():
             _class_with(lambda g, w, state, h: g, beta=rules.Number(), **attributes)()
 
 
+@pytest.mark.once
 def test_our_optimizers_import_only_what_is_public():
     imported = {
         (node.module, alias.name)

@@ -70,6 +70,7 @@ def test_matches_pytorch(ours, name, arguments):
         (lambda: schedules.OneCycle(1, 10, shape="step"), "shape"),
     ],
 )
+@pytest.mark.once
 def test_a_bad_argument_is_named(make, named):
     with pytest.raises(ValueError, match=f"`{named}`"):
         make()

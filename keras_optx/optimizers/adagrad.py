@@ -16,6 +16,8 @@ class Adagrad(Optimizer):
         h += g**2
         w -= learning_rate * g / sqrt(h + epsilon)
 
+    `h` starts at `initial_accumulator_value`.
+
     Args:
         epsilon_mode: `"inside"` the root, as above, or `"outside"` it, as in PyTorch.
         rowwise: Whether to keep one `h` for each row, fed with the mean of the row's `g**2`. This halves the

@@ -12,7 +12,8 @@ from keras_optx.rules import Constant, Hyperparameters, Number, Slot, Slots, Val
 class Ftrl(Optimizer):
     """Sets each weight to the minimum of the regularized losses so far. L1 makes many exactly 0.
 
-    With `p = -learning_rate_power`, and `l1`, `l2` and `shrinkage` for the three strengths:
+    With `p = -learning_rate_power`, `n` starting at `initial_accumulator_value`, and `l1`, `l2` and `shrinkage` for
+    `l1_regularization_strength`, `l2_regularization_strength` and `l2_shrinkage_regularization_strength`:
 
         z += g + 2 * shrinkage * w - ((n + g**2)**p - n**p) / learning_rate * w
         n += g**2

@@ -48,7 +48,8 @@ class Lamb(Optimizer):
         x = m_hat / (sqrt(v_hat) + epsilon)
         w -= learning_rate * norm(w) / norm(x) * x
 
-    The hats are Adam's corrections for bias. The ratio is 1 if either norm is 0.
+    `m` and `v` are Adam's, with `beta_1` and `beta_2`, and the hats its corrections for bias.
+    The ratio is 1 if either norm is 0.
 
     Args:
         weight_decay_mode: `"rule"` adds `weight_decay * w` to `x`, as the paper does. The default, as in Keras,

@@ -69,9 +69,9 @@ class Muon(Optimizer):
         ns_steps times:  x = muon_a * x + (muon_b * A + muon_c * A @ A) @ x,  where A = x @ x.T
         w -= learning_rate * (rms_rate * sqrt(max(w.shape)) * x + weight_decay * w)
 
-    AdamW, with the `adam_` arguments, takes variables that are not matrices, those whose path matches one of
-    `exclude_layers`, and with `exclude_embeddings` those whose path holds "embedding". It runs natively; the
-    matrices run portably.
+    AdamW takes variables that are not matrices, those whose path matches one of `exclude_layers`, and with
+    `exclude_embeddings` those whose path holds "embedding". It has `adam_beta_1`, `adam_beta_2`, `adam_weight_decay`,
+    `epsilon`, and `adam_lr_ratio` times the learning rate. It runs natively; the matrices run portably.
 
     The arguments are Keras's and those of `keras_optx.Optimizer`.
 

@@ -11,7 +11,7 @@ from keras_optx.rules import Epsilon, Hyperparameters, Number, Slot, Slots, Valu
 
 @keras.saving.register_keras_serializable("keras_optx")
 class ScheduleFreeAdamW(Optimizer):
-    """Replaces a decaying learning rate with a running mean of the iterates. With Adam's corrected `v_hat`:
+    """Replaces a decaying learning rate with a running mean of the iterates. With Adam's `v_hat` and `beta_2`:
 
         z -= learning_rate * min(t / warmup_steps, 1) * g / (sqrt(v_hat) + epsilon)
         x += (z - x) / t

@@ -1,6 +1,8 @@
 """What the table does not cover: Keras's interface, Optax's numbers, and what is peculiar to one class."""
 
 import functools
+import inspect
+import re
 
 import keras
 import numpy as np
@@ -12,6 +14,7 @@ import keras_optx as ox
 from keras_optx.catalogue import BY_NAME
 
 
+@pytest.mark.once
 def test_changing_the_import_never_fails():
     theirs = {name for name in dir(keras.optimizers) if not name.startswith("_")}
     assert theirs - set(dir(ox)) == {"legacy"}  # Its classes only raise an error.
@@ -23,12 +26,18 @@ def test_changing_the_import_never_fails():
     assert ox.LossScaleOptimizer(several).inner_optimizer is several
 
 
+@pytest.mark.once
 def test_every_class_has_a_row_its_maths_and_its_paper():
     assert {case.name.lower() for case in table.STOCK + table.OURS} == BY_NAME.keys()
     for cls in BY_NAME.values():
-        lineage = "".join(base.__doc__ for base in cls.__mro__[: cls.__mro__.index(ox.Optimizer)])
-        assert " = " in lineage or " -= " in lineage
-        assert "Reference" in lineage
+        lineage = cls.__mro__[: cls.__mro__.index(ox.Optimizer)]
+        docs = "\n".join(inspect.cleandoc(base.__doc__) for base in lineage)
+        formulas = "\n".join(re.findall(r"^    (?![\w, ]+: ).*", docs, re.MULTILINE))
+        assert re.search(r"\bw -?= .*\w", formulas), f"{cls.__name__} does not show how it moves w."
+        own = inspect.signature(cls).parameters.keys() - inspect.signature(ox.Optimizer).parameters.keys()
+        numbers = {name for name in own if isinstance(getattr(cls, name, None), ox.rules.Number)}
+        assert numbers <= set(re.findall(r"\w+", docs)), cls.__name__
+        assert re.search(r"References?: .*, (19|20)\d\d, ", docs), cls.__name__
 
 
 @pytest.mark.only("jax")
@@ -101,6 +110,7 @@ def test_slots_that_copy_the_weights_of_a_model_that_fit_builds():
     assert_same_bits(trained(), trained(keras.Input((4,))))
 
 
+@pytest.mark.once
 def test_muon_chooses_by_path_and_honours_exclusions_as_keras_does():
     weights, gradients = table.stream([(4, 3)] * 4, steps=3)
     results = []
@@ -124,6 +134,7 @@ def test_schedule_free_matches_keras_where_keras_heeds_beta_1():
     assert_close(ours, snapshot(theirs))
 
 
+@pytest.mark.once
 def test_adafactor_keeps_no_full_moment_for_a_matrix():
     optimizer = ox.Adafactor()
     optimizer.build([variable(np.ones((30, 20)))])
@@ -138,6 +149,7 @@ def test_ftrl_gives_exact_zeros_and_survives_a_rate_of_zero():
     assert -1 < w.numpy()[1] < 0
 
 
+@pytest.mark.once
 def test_lookahead_offers_the_inner_hyperparameters_as_its_own():
     w, optimizer = variable([0.0]), ox.Lookahead(ox.SGD(1, momentum=0.5), 2, 0.25)
     apply(optimizer, [[1]], [w])
@@ -150,6 +162,7 @@ def test_lookahead_offers_the_inner_hyperparameters_as_its_own():
             ox.Lookahead(inner)
 
 
+@pytest.mark.once
 def test_tfa_lamb_leaves_excluded_variables_undecayed_and_unadapted():
     kernel, bias = variable([3.0, 4.0], name="kernel"), variable([3.0, 4.0], name="bias")
     optimizer = ox.compat.tfa.LAMB(0.1, weight_decay=1.0, exclude_from_weight_decay=["LayerNorm", "bias"])

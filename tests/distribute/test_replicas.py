@@ -67,7 +67,7 @@ def _assert_replicas_agree(variables):
         (lambda: ox.SGD(1, guards=[ox.guards.SkipNonFinite()]), [(3, np.nan), (1, 2)], -3),
         (lambda: ox.LossScaleOptimizer(ox.SGD(1), 4), [(3, np.nan), (2, 4)], -3),
     ],
-    ids=["m1", "m2", "m3", "loss-scaling"],
+    ids=["clipped", "accumulated", "skipped", "loss-scaling"],
 )
 def test_replicas_sum_first_and_decide_alike(make, calls, expected, which, in_graph, lowering, request):
     strategy = request.getfixturevalue(which)

@@ -93,6 +93,7 @@ def test_info_says_why_and_builds_nothing(tmp_path):
 
 
 @pytest.mark.only("jax", "torch")
+@pytest.mark.slow
 def test_tensorflow_need_not_be_installed():
     code = """
         import sys

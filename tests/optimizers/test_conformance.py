@@ -74,7 +74,7 @@ def test_a_variable_without_a_gradient_stands_still(steps, lowering):
     assert variables[2].numpy() == weights[2]
 
 
-def test_d7_odd_sizes_and_both_types_in_one_model(lowering):
+def test_odd_sizes_and_both_types_in_one_model(lowering):
     sizes = range(1, 68) if lowering != "xla" else (1, 7, 67)
     weights, gradients = table.stream([(), (0,), (3, 0), *((size,) for size in sizes)], steps=3)
     case = table.Case("AdamW", {**table.RATE, "clipnorm": 1.0, "use_ema": True})

@@ -27,7 +27,7 @@ def _slots(optimizer, position=0):
         ("float16", lambda: ox.Adam(1e-3), 1e-3, 1, 0.999, 2**-12),
         ("float16", lambda: ox.Adam(epsilon=1e-8), 0, 1, 1.0, 0),
     ],
-    ids=["h1-sgd", "h1-adam", "h1-narrow-slots", "h2", "h3"],
+    ids=["sgd", "adam", "narrow-slots", "tiny-gradient", "zero-gradient"],
 )
 def test_small_updates_are_not_lost(dtype, optimizer, gradient, steps, expected, tolerance, lowering):
     w, optimizer = variable([1.0], dtype), optimizer()

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.only("tensorflow")
 def _run(scenario, folder):
     """Returns a function that gives what each task reported under a name."""
     path = os.pathsep.join(map(str, (ROOT, TESTS, ROOT / "examples")))
-    command = [*isolating_command(), sys.executable, TESTS / "cluster_tasks.py", scenario, folder]
+    command = [*isolating_command(), sys.executable, TESTS / "distribute" / "cluster_tasks.py", scenario, folder]
     with open(folder / "output", "w") as output:
         environment = {**os.environ, "PYTHONPATH": path}
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
@@ -57,8 +57,11 @@ def _assert_matches(outcome, model):
     assert [v["counts"] for v in outcome["state"]["variables"]] == [v["counts"] for v in expected["state"]["variables"]]
 
 
-def test_m1_to_m3_and_loss_scaling_on_two_workers(workers):
-    assert workers("numbers") == [pytest.approx({"m1": -1, "m2": -6, "m3": -3, "scaled": -3})] * 2
+def test_clips_accumulation_and_loss_scaling_on_two_workers(workers):
+    assert (
+        workers("numbers")
+        == [pytest.approx({"global_clipnorm": -1, "accumulated": -6, "skipped": -3, "scaled": -3})] * 2
+    )
 
 
 def test_fit_on_two_workers_matches_one_device(workers):

@@ -17,7 +17,7 @@ TWINS = [cls for cls in BY_NAME.values() if has_twin(cls.__name__)]
 @pytest.mark.parametrize(
     "arguments", [{"global_clipnorm": 1}, {"clipnorm": 1}, {"guards": [ox.guards.ClipNorm(1)]}], ids=str
 )
-def test_d1_a_norm_does_not_overflow(arguments, lowering):
+def test_a_norm_does_not_overflow(arguments, lowering):
     w = variable([0, 0])
     apply(ox.SGD(1, **arguments), [[3e20, 4e20]], [w])
     assert_close([w], [[-0.6, -0.8]])
@@ -34,14 +34,14 @@ def test_norms_of_any_order_hold_over_the_range_of_float32(order, size, lowering
     assert optimizer.stats()["grad_norm"] == pytest.approx(np.linalg.norm(gradient) * size, rel=1e-5, abs=0)
 
 
-def test_d2_centered_rmsprop_stays_finite(lowering):
+def test_centered_rmsprop_stays_finite(lowering):
     w, optimizer = variable(np.zeros(64)), ox.RMSprop(1e-3, centered=True)
     for _ in range(400):
         apply(optimizer, [np.linspace(50, 150, 64)], [w])
     assert np.isfinite(w.numpy()).all()
 
 
-def test_d3_a_wrong_shape_is_named_and_nothing_is_written(lowering):
+def test_a_wrong_shape_is_named_and_nothing_is_written(lowering):
     variables, optimizer = [variable([1, 1]), variable([1, 1], name="victim")], ox.Adam()
     optimizer.build(variables)
     before = snapshot(variables + optimizer.variables)
@@ -51,7 +51,7 @@ def test_d3_a_wrong_shape_is_named_and_nothing_is_written(lowering):
 
 
 @pytest.mark.only("tensorflow")
-def test_d3_a_shape_that_is_known_only_at_run_time(lowering):
+def test_a_shape_that_is_known_only_at_run_time(lowering):
     import tensorflow as tf
 
     variables, optimizer = [variable([1, 1], "float64"), variable([1, 1], name="victim")], ox.Adam()
@@ -66,7 +66,7 @@ def test_d3_a_shape_that_is_known_only_at_run_time(lowering):
 
 
 @pytest.mark.parametrize("rate", [1, 0, np.float32(0.1), np.array(0.5), lambda: 0.25], ids=range(5))
-def test_d4_any_number_is_a_learning_rate(rate):
+def test_any_number_is_a_learning_rate(rate):
     w = variable([0])
     apply(ox.SGD(rate), [[1]], [w])
     assert_close([w], [[-(rate() if callable(rate) else rate)]])
@@ -92,13 +92,15 @@ def test_d4_any_number_is_a_learning_rate(rate):
         (ox.AdaBound, {"gamma": 0}, "`gamma`"),
     ],
 )
-def test_d5_a_bad_argument_is_named(cls, arguments, message):
+@pytest.mark.once
+def test_a_bad_argument_is_named(cls, arguments, message):
     with pytest.raises(ValueError, match=message):
         cls(**arguments)
 
 
 @pytest.mark.parametrize("cls", BY_NAME.values())
-def test_d5_no_argument_may_be_nan(cls):
+@pytest.mark.once
+def test_no_argument_may_be_nan(cls):
     inner = [ox.Adam()] if issubclass(cls, ox.Wrapper) else []
     optimizer = cls(*inner)
     for name in inspect.signature(cls).parameters.keys() - {"name", "groups", "guards", "optimizer", "kwargs"}:
@@ -108,7 +110,8 @@ def test_d5_no_argument_may_be_nan(cls):
             setattr(optimizer, name, math.nan)
 
 
-def test_d6_a_variable_given_twice_is_named():
+@pytest.mark.once
+def test_a_variable_given_twice_is_named():
     w = variable([1], name="twin")
     with pytest.raises(ValueError, match="'twin' is given twice"):
         apply(ox.SGD(), [[1], [1]], [w, w])
@@ -116,7 +119,7 @@ def test_d6_a_variable_given_twice_is_named():
 
 
 @pytest.mark.parametrize("start", [0.0, 1e-4])
-def test_d8_adabound_under_a_warm_up_needs_its_base(start, lowering):
+def test_adabound_under_a_warm_up_needs_its_base(start, lowering):
     schedule, w = ox.schedules.Warmup(0.01, 3, start), variable([1])
     with pytest.raises(ValueError, match="base_learning_rate"):
         ox.AdaBound(schedule)
@@ -126,7 +129,7 @@ def test_d8_adabound_under_a_warm_up_needs_its_base(start, lowering):
     assert 0.9 < w.numpy() < 1
 
 
-def test_d9_a_value_read_earlier_does_not_change(lowering):
+def test_a_value_read_earlier_does_not_change(lowering):
     w, optimizer = variable(np.ones(100)), ox.Adam(0.1)
     apply(optimizer, [np.ones(100)], [w])
     watched = [w, *optimizer.variables]
@@ -164,6 +167,7 @@ def test_calls_that_make_no_sense():
 
 
 @pytest.mark.parametrize("cls", TWINS)
+@pytest.mark.once
 def test_arguments_are_those_of_keras_in_order(cls):
     def positional(cls):
         parameters = inspect.signature(cls.__init__).parameters.values()
@@ -199,6 +203,7 @@ def test_a_beta_close_to_one_is_not_rounded_first(lowering):
     assert_close([w], [[-1]], float32=1e-6)
 
 
+@pytest.mark.once
 def test_create_suggests_the_nearest_name():
     optimizer = ox.create("AdaBound", learning_rate=0.5)
     assert type(optimizer) is ox.AdaBound
@@ -207,6 +212,7 @@ def test_create_suggests_the_nearest_name():
         ox.create("adam_w")
 
 
+@pytest.mark.once
 def test_an_update_step_is_refused_rather_than_ignored():
     with pytest.raises(TypeError, match="update_step"):
         type("Mine", (ox.Adam,), {"update_step": lambda *_: None})

@@ -28,7 +28,7 @@ on_tensorflow = pytest.mark.only("tensorflow")
 
 
 def elaborate_model():
-    """Uses every kind of state. An epoch ends in the middle of an accumulation (case R4)."""
+    """Uses every kind of state. An epoch ends in the middle of an accumulation."""
     model = small_model()
     optimizer = ox.AMSBound(
         0.02,
@@ -79,6 +79,7 @@ def resume_in_every_way(folder):
     return {name: everything(model) for name, model in models.items()}
 
 
+@pytest.mark.slow
 def test_every_format_resumes_bit_for_bit_in_a_fresh_process(tmp_path):
     model = first_epoch(elaborate_model())
     model.save(tmp_path / "model.keras")
@@ -125,6 +126,7 @@ def test_an_optimizer_pickled_alone_keeps_its_state(duplicate):
 
 
 @pytest.mark.parametrize("cls", BY_NAME.values())
+@pytest.mark.once
 def test_config_goes_through_json(cls):
     first = ox.schedules.StepDecay(0.1, 2)
     first = ox.Adam(first) if issubclass(cls, ox.Wrapper) else first
@@ -146,7 +148,7 @@ def _continue_alike(model, loaded):
     assert_same_bits(everything(loaded), everything(model))
 
 
-def test_r1_r4_exclusions_and_accumulators_are_kept(scaling, tmp_path):
+def test_exclusions_and_accumulators_are_kept(scaling, tmp_path):
     model, optimizer = small_model(), ox.AdamW(0.01, 5.0, gradient_accumulation_steps=2)
     optimizer.exclude_from_weight_decay([model.weights[0]], ["bias"])
     model.compile(scaling(optimizer), "mse")
@@ -154,7 +156,7 @@ def test_r1_r4_exclusions_and_accumulators_are_kept(scaling, tmp_path):
     _continue_alike(model, _reloaded(model, tmp_path))
 
 
-def test_r2_freezing_after_training_keeps_the_rest_exact(scaling, tmp_path):
+def test_freezing_after_training_keeps_the_rest_exact(scaling, tmp_path):
     model = small_model()
     model.compile(scaling(ox.Adam(0.01, groups=[ox.Group("low|middle", lr_multiplier=0.5)])), "mse")
     fit(model)
@@ -164,7 +166,7 @@ def test_r2_freezing_after_training_keeps_the_rest_exact(scaling, tmp_path):
     _continue_alike(model, loaded)
 
 
-def test_r3_state_that_arrived_out_of_order_is_saved_in_the_order_of_the_model(scaling, tmp_path):
+def test_state_that_arrived_out_of_order_is_saved_in_the_order_of_the_model(scaling, tmp_path):
     model = small_model()
     model.get_layer("low").trainable = False
     model.compile(scaling(ox.Adam(0.01)), "mse")
@@ -239,6 +241,7 @@ def test_state_dict_rolls_back_everything():
     assert optimizer.groups[0].overrides == {}
 
 
+@pytest.mark.once
 def test_state_dict_holds_sums_that_were_accumulated_by_hand():
     w, first, second = variable([0]), ox.SGD(1), ox.SGD(1)
     first.accumulate([keras.ops.ones(1)], [w])
@@ -265,7 +268,8 @@ def _damaged(state):
         (lambda: {"state": {}, "param_groups": []}, "not a keras-optx"),
     ],
 )
-def test_r5_foreign_state_is_refused_and_nothing_changes(make_state, message, scaling):
+@pytest.mark.once
+def test_foreign_state_is_refused_and_nothing_changes(make_state, message, scaling):
     optimizer = _trained(scaling(ox.Adam(0.1)))
     before = snapshot(optimizer.variables)
     with pytest.raises(ValueError, match=message):
@@ -316,6 +320,7 @@ def test_a_run_saved_with_stock_keras_goes_on_with_ours(tmp_path):
         )
 
 
+@pytest.mark.once
 def test_from_keras_refuses_what_it_has_no_twin_for():
     for optimizer in (type("Adam", (keras.optimizers.Adam,), {})(), "adam"):
         with pytest.raises(ValueError, match="must be Keras's own"):

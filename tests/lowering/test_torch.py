@@ -3,9 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from forks import Process
-from helpers import ON_GPU, Sparse, apply, assert_close, assert_same_bits, snapshot, tensor, variable
-from test_native import TRAIN
+from forks import TRAIN, Process
+from helpers import ON_CUDA, ON_GPU, Sparse, apply, assert_close, assert_same_bits, snapshot, tensor, variable
 
 import keras_optx as ox
 
@@ -42,8 +41,8 @@ def test_a_parameter_whose_data_was_replaced(native):
         apply(optimizer, [[1, 1]], [w])
 
 
-@pytest.mark.skipif(ON_GPU, reason="A GPU drops the row.")
-def test_s4_a_bad_index_is_named_and_nothing_is_written(native):
+@pytest.mark.skipif(ON_CUDA, reason="A GPU drops the row.")
+def test_a_bad_index_is_named_and_nothing_is_written(native):
     variables, optimizer = [variable([1]), variable(np.ones((3, 1)), name="victim")], ox.Adam()
     optimizer.build(variables)
     before = snapshot(variables + optimizer.variables)
@@ -52,6 +51,7 @@ def test_s4_a_bad_index_is_named_and_nothing_is_written(native):
     assert_same_bits(snapshot(variables + optimizer.variables), before)
 
 
+@pytest.mark.slow
 def test_a_step_inside_torch_compile_leaves_the_graph(lowering):
     import torch
 
@@ -78,7 +78,8 @@ def test_a_step_uses_the_current_stream_and_never_waits(native):
     assert (w.numpy() == -1).all()
 
 
-def test_t2_four_processes_on_an_empty_cache_build_once(tmp_path):
+@pytest.mark.slow
+def test_four_processes_on_an_empty_cache_build_once(tmp_path):
     processes = [Process(TRAIN, KERAS_OPTX_CACHE=tmp_path, KERAS_OPTX_LOWERING="auto") for _ in range(4)]
     results = [process.communicate() for process in processes]
     assert [output for output, _ in results] == ["native-cpu\n"] * 4

@@ -54,6 +54,7 @@ def test_two_optimizers_over_shared_variables_lose_nothing(traced, lowering):
 
 
 @pytest.mark.only("tensorflow", "torch")
+@pytest.mark.slow
 def test_after_a_fork_it_steps_though_the_thread_pool_and_a_lock_holder_are_gone():
     code = """
         import os, signal, threading, keras, numpy as np, keras_optx as ox
@@ -75,6 +76,7 @@ def test_after_a_fork_it_steps_though_the_thread_pool_and_a_lock_holder_are_gone
 
 
 @pytest.mark.only("torch")
+@pytest.mark.slow
 def test_a_spawned_process_goes_on_with_a_pickled_optimizer(tmp_path):
     (tmp_path / "spawning.py").write_text("""
 import multiprocessing, keras, keras_optx as ox
@@ -120,6 +122,7 @@ def _long_rule(length):
     return type("Long", (ox.Optimizer,), {"rule": staticmethod(rule)})()
 
 
+@pytest.mark.once
 def test_limits_are_above_real_use_and_refuse_at_once():
     w = variable([1.0])
     _long_rule(4000).build([w])

@@ -8,14 +8,15 @@ from helpers import TESTS
 pytestmark = pytest.mark.only("torch")
 
 SAMPLE = [
-    "test_conformance.py::test_tensors_that_span_many_tasks_and_threads[native]",
-    "test_half.py::test_a_half_variable_and_its_compensation_follow_float32[native-Lamb-lazy-gradient_accumulation_steps]",
-    "test_half.py::test_the_random_bits_depend_on_the_seed_and_not_on_the_lowering",
-    "test_cuda.py::test_many_tensors_of_every_length_share_few_launches",
-    "test_fuzz.py::test_programs",
+    "optimizers/test_conformance.py::test_tensors_that_span_many_tasks_and_threads[native]",
+    "step/test_half.py::test_a_half_variable_and_its_compensation_follow_float32[native-Lamb-lazy-gradient_accumulation_steps]",
+    "step/test_half.py::test_the_random_bits_depend_on_the_seed_and_not_on_the_lowering",
+    "lowering/test_cuda.py::test_many_tensors_of_every_length_share_few_launches",
+    "native/test_fuzz.py::test_programs",
 ]
 
 
+@pytest.mark.slow
 def test_the_passes_and_kernels_are_clean_and_an_overrun_would_be_seen():
     code = """
         import sys, pytest

@@ -47,6 +47,7 @@ def test_every_way_to_choose_and_the_first_match_wins(lowering):
     assert _rates(optimizer, model.weights) == [0.6, 0, 0.7, 0, 0.1, 0.2]
 
 
+@pytest.mark.once
 def test_one_list_of_groups_can_serve_two_optimizers():
     w, groups = variable([0], name="w"), [ox.Group("w", lr_multiplier=2)]
     first, second = ox.SGD(1, groups=groups), ox.SGD(1, groups=groups)
@@ -61,12 +62,14 @@ def test_exclusions_hold_across_groups(lowering):
     assert _rates(optimizer, variables) == [1.75, 1]
 
 
+@pytest.mark.once
 def test_layerwise_decay():
     model = small_model()
     assert _rates(ox.SGD(1, groups=ox.layerwise_decay(model, 0.5)), model.weights) == [0.25, 0.25, 0.5, 0.5, 1, 1]
 
 
-def test_g5_groups_that_make_no_sense_are_named():
+@pytest.mark.once
+def test_groups_that_make_no_sense_are_named():
     model = small_model()
     kernel = model.weights[0]
     for target in ("decoder", [], lambda v: False, small_model().layers[0]):
@@ -90,7 +93,7 @@ def test_g5_groups_that_make_no_sense_are_named():
     assert optimizer.groups.names() == ["low"]
 
 
-def test_g5_a_frozen_layer_counts_as_a_match():
+def test_a_frozen_layer_counts_as_a_match():
     model = small_model()
     model.get_layer("low").trainable = False
     model.compile(ox.SGD(groups=[ox.Group("low/kernel"), ox.Group(model.get_layer("low"))]), "mse")
@@ -154,7 +157,7 @@ def test_a_change_that_the_jax_trainer_would_lose_is_refused():
         fit(model, callbacks=[change])
 
 
-def test_g4_plateau_lowers_every_group_under_loss_scaling(scaling):
+def test_plateau_lowers_every_group_under_loss_scaling(scaling):
     model = small_model()
     model.compile(scaling(ox.SGD(0.5, groups=[ox.Group("low", lr_multiplier=0.1)])), "mse")
     plateau = keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=0, min_delta=1e9)
@@ -170,7 +173,7 @@ def _with_frozen_base(scaling, **arguments):
     return model
 
 
-def test_r3_unfreeze_and_compile_with_the_same_optimizer(scaling):
+def test_unfreeze_and_compile_with_the_same_optimizer(scaling):
     model = _with_frozen_base(scaling)
     fit(model)
     model.get_layer("low").trainable = True
@@ -179,7 +182,7 @@ def test_r3_unfreeze_and_compile_with_the_same_optimizer(scaling):
     assert _counts(model.optimizer) == [3] * 2 + [6] * 4
 
 
-def test_r7_unfreeze_in_the_middle_of_fit_equals_two_fits(scaling):
+def test_unfreeze_in_the_middle_of_fit_equals_two_fits(scaling):
     staged, plain = _with_frozen_base(scaling), _with_frozen_base(scaling)
     fit(staged, 3, callbacks=[ox.callbacks.Unfreeze(staged.get_layer("low"), epoch=1, lr_multiplier=0.1)])
     fit(plain)
@@ -192,7 +195,7 @@ def test_r7_unfreeze_in_the_middle_of_fit_equals_two_fits(scaling):
     assert 0 < np.abs(staged.weights[0].numpy() - small_model().weights[0].numpy()).max() < 0.007
 
 
-def test_r7_add_group_in_the_middle_of_an_epoch(scaling):
+def test_add_group_in_the_middle_of_an_epoch(scaling):
     class Thaw(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             if batch == 0:
@@ -205,7 +208,7 @@ def test_r7_add_group_in_the_middle_of_an_epoch(scaling):
     assert _counts(model.optimizer) == [2] * 2 + [3] * 4
 
 
-def test_r7_a_bare_unfreezing_trains_or_says_that_it_did_not():
+def test_a_bare_unfreezing_trains_or_says_that_it_did_not():
     model = _with_frozen_base(lambda optimizer: optimizer)
     thaw = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(model.get_layer("low"), "trainable", True))
     is_stale = BACKEND == "tensorflow"
@@ -221,7 +224,7 @@ class Crash(keras.callbacks.Callback):
 
 
 @pytest.mark.parametrize("group", [{}, {"lr_multiplier": 0.5}], ids=str)
-def test_r6_a_backup_made_after_unfreezing(group, scaling, tmp_path):
+def test_a_backup_made_after_unfreezing(group, scaling, tmp_path):
     def run(*callbacks, unfreeze=True, backup=True):
         model = _with_frozen_base(scaling)
         callbacks += (keras.callbacks.BackupAndRestore(tmp_path),) if backup else ()
@@ -236,6 +239,7 @@ def test_r6_a_backup_made_after_unfreezing(group, scaling, tmp_path):
     assert_same_bits(run(), run(backup=False))
 
 
+@pytest.mark.once
 def test_unfreeze_checks_its_arguments_before_training():
     model = _with_frozen_base(lambda optimizer: optimizer)
     with pytest.raises(ValueError, match="`lr_mult` cannot be set"):

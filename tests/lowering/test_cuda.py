@@ -1,27 +1,27 @@
 """The CUDA lowering without a GPU: NVRTC compiles the kernels, and the launcher runs them on an emulator.
 
-With a GPU, the rest of the suite runs on it, and the emulator's tests are left out.
+With a GPU, the same tests run on it, apart from those of the launcher's dealings with the driver.
 """
 
 import ctypes
-import functools
 import itertools
 import re
 import sys
+import unittest.mock
 
+import cuda_emulator
+import keras
 import numpy as np
 import pytest
 import table
-from helpers import ON_GPU, TESTS, Sparse, apply, assert_close, assert_same_bits, no_warning, snapshot, variable
+from helpers import ON_GPU, Sparse, apply, assert_close, assert_same_bits, no_warning, snapshot, variable
 
 import keras_optx as ox
 from keras_optx import lowering as lowerings
-from keras_optx.native import cache, gpu_verdict, kernels, nvrtc, toolchain
+from keras_optx.native import gpu_verdict, kernels, nvrtc
 from keras_optx.native.source import kernel_source
 
 pytestmark = [pytest.mark.only("torch"), pytest.mark.filterwarnings("ignore:.*lazy group")]
-EMULATOR = TESTS / "cuda_emulator"
-ENTRIES = {"prepare": "CudaScalars", "flat": "CudaBatch", "rows": "CudaBatch", "finish": "CudaBatch", "sum": "CudaSum"}
 FLOAT32 = itertools.repeat("float32")
 
 
@@ -40,6 +40,7 @@ def programs():
     return list(found)
 
 
+@pytest.mark.slow
 def test_nvrtc_compiles_every_kernel_of_the_table(programs):
     assert len(programs) > 80
     for program, architecture in zip(programs, itertools.cycle([75, 100])):
@@ -49,6 +50,7 @@ def test_nvrtc_compiles_every_kernel_of_the_table(programs):
         assert not log
 
 
+@pytest.mark.slow
 def test_adam_uses_vector_loads_and_no_local_memory(programs):
     adam = next(program for program in programs if len(program.per_row) == 3 and "expm1" in program.text)
     compiler, source = nvrtc.find(90), kernel_source(adam, "cuda")
@@ -65,77 +67,53 @@ def test_architectures_that_nvrtc_does_not_know():
         compiler.target(30)
 
 
-@pytest.fixture(scope="module")
-def driver():
-    if ON_GPU or nvrtc.driver_version() is not None:
+@pytest.fixture
+def emulator(monkeypatch):
+    if ON_GPU or (nvrtc.driver_version() is not None and not cuda_emulator.driver.cache_info().currsize):
         pytest.skip("A real CUDA driver is installed.")
-    source, flags = (EMULATOR / "driver.cc").read_text(), ["-O1", "-Wl,-soname,libcuda.so.1"]
-    library = cache.Library("driver", source, toolchain.find_compiler(), flags, [], [f"-I{EMULATOR}"])
-    return ctypes.CDLL(str(library.build()), ctypes.RTLD_GLOBAL)  # From here on, it answers to that name.
-
-
-@functools.cache
-def _emulated_image(program, architecture):
-    wrappers = "".join(f"EMULATED(optx_{name}, {argument})\n" for name, argument in ENTRIES.items())
-    source = (EMULATOR / "device.h").read_text() + kernel_source(program, "cuda") + wrappers
-    # A vector load that a GPU would refuse stops the test.
-    flags = ["-Og", "-fno-strict-aliasing", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-    return bytes(cache.Library("emulated", source, toolchain.find_compiler(), flags, []).build())
+    monkeypatch.setenv("KERAS_OPTX_LOWERING", "native")
+    yield cuda_emulator.install(monkeypatch)
+    assert cuda_emulator.number("context_depth").value == 0
 
 
 @pytest.fixture
-def gpu(driver, monkeypatch):
-    """Sends CPU tensors through the CUDA lowering, and gives access to the emulator's counters."""
-    from keras_optx.lowering import torch_native
-
-    class Emulated(torch_native.CudaLowering):
-        model, stream = "emulator", 0
-
-        def _describe_device(self):
-            return self.model, 90
-
-        def _stream(self):
-            return self.stream
-
-        @staticmethod
-        def number(name):
-            return ctypes.c_int.in_dll(driver, f"emulator_{name}")
-
-    monkeypatch.setattr(torch_native, "CpuLowering", Emulated)
-    monkeypatch.setattr(nvrtc, "image", _emulated_image)
-    monkeypatch.setattr(lowerings, "_failed_devices", set())
-    monkeypatch.setenv(gpu_verdict.IN_CHILD, "1")
-    monkeypatch.setenv("KERAS_OPTX_LOWERING", "native")
-    yield Emulated
-    assert Emulated.number("context_depth").value == 0
+def gpu(request, native):
+    """A real one, or else the emulator. It gives a scope in which steps run on the CPU."""
+    if ON_GPU:
+        return lambda: keras.device("cpu")
+    on_cpu = request.getfixturevalue("emulator").on_cpu
+    return lambda: unittest.mock.patch("keras_optx.lowering.torch_native.CpuLowering", on_cpu)
 
 
 EMULATED_CASES = [table.STOCK[-1], *(table.OURS[i] for i in (6, 7, 15, -2)), *(table.GUARDED[i] for i in (3, 8, 16))]
 
 
-@pytest.mark.parametrize("case", EMULATED_CASES, ids=str)
-def test_the_kernels_match_the_formula(case, gpu):
+@pytest.mark.parametrize("case", table.STOCK + table.OURS + table.GUARDED if ON_GPU else EMULATED_CASES, ids=str)
+def test_the_kernels_match_the_formula_and_the_cpu(case, gpu):
     weights, gradients = table.stream(sparse=table.SPARSE)
     if case.guards:
         table.spoil(case, gradients)
     dtypes = ["float64" if case in table.STOCK else "float32"] * 5
     variables, optimizer, reference = table.train(case, weights, gradients, dtypes)
-    assert optimizer.lowering == "native-cuda"
+    with gpu():
+        expected, on_cpu, _ = table.train(case, weights, gradients, dtypes)
+    assert (optimizer.lowering, on_cpu.lowering) == ("native-cuda", "native-cpu")
     assert_close(variables, reference.weights)
+    assert_close(variables, snapshot(expected), 2e-6, 1e-12)
 
 
-def test_half_precision_gives_the_bits_that_the_cpu_does(request):
+def test_half_precision_gives_the_bits_that_the_cpu_does(gpu):
     def train():
         weights, gradients = table.stream([(4099,), (4099,), (12, 3)], [2], steps=3)
         case = table.Case("Adam", {**table.RATE, "slot_dtype": "bfloat16", "bias_correction": False})
         variables, optimizer, _ = table.train(case, weights, gradients, ["float16", "bfloat16", "bfloat16"])
         return optimizer.lowering, [array.astype("float32") for array in snapshot(variables + optimizer.variables)]
 
-    other_name, on_cpu = train()
-    request.getfixturevalue("gpu")
-    name, emulated = train()
+    with gpu():
+        other_name, on_cpu = train()
+    name, on_gpu = train()
     assert (name, other_name) == ("native-cuda", "native-cpu")
-    assert_same_bits(emulated, on_cpu)
+    assert_same_bits(on_gpu, on_cpu)
 
 
 CLIPPED = table.Case("SGD", {"learning_rate": 0.5, "clipnorm": 1.0})
@@ -143,20 +121,18 @@ CLIPPED = table.Case("SGD", {"learning_rate": 0.5, "clipnorm": 1.0})
 
 def test_many_tensors_of_every_length_share_few_launches(gpu):
     shapes = [(0,), (), (4096,), (4097,), (3, 5000), (0, 3), *((size,) for size in range(1, 145))]
-    before = gpu.number("launches").value
+    before = ON_GPU or cuda_emulator.number("launches").value
     variables, _, reference = table.train(CLIPPED, *table.stream(shapes, steps=1), FLOAT32)
     assert_close(variables, reference.weights)
     # 71 tensors fit in a launch. Each pass prepares once, and a norm is finished for each launch.
-    assert gpu.number("launches").value - before == (1 + 2 * 3) + (1 + 3)
+    assert ON_GPU or cuda_emulator.number("launches").value - before == (1 + 2 * 3) + (1 + 3)
 
 
 def test_tensors_that_are_not_aligned(gpu):
-    import torch
-
-    memory, w = torch.ones(5003), variable(np.zeros(5000))
+    memory, w = keras.ops.ones(5003), variable(np.zeros(5000))
     w.value.data = memory[1:-2]
-    CLIPPED.optimizer([w]).apply([torch.full((5003,), 2.0)[3:]], [w])
-    np.testing.assert_allclose(memory, [1, *[1 - 0.5 / 5000**0.5] * 5000, 1, 1], rtol=1e-6)
+    CLIPPED.optimizer([w]).apply([(2 * keras.ops.ones(5003))[3:]], [w])
+    np.testing.assert_allclose(memory.cpu(), [1, *[1 - 0.5 / 5000**0.5] * 5000, 1, 1], rtol=1e-6)
 
 
 @pytest.mark.parametrize("count", [0, 1, 32, 33, 1024, 1025, 2500])
@@ -169,30 +145,30 @@ def test_frequent_rows_are_summed_and_bad_ones_dropped(count, gpu):
     assert_same_bits(snapshot([w]), [0 - Sparse(indices[valid], values[valid]).dense((5, 3)).astype("float32")])
 
 
-def test_it_launches_on_the_current_stream_with_a_module_for_each_context(gpu, driver):
+def test_it_launches_on_the_current_stream_with_a_module_for_each_context(emulator):
     w, optimizer, loads = variable([0]), ox.SGD(1), []
-    for gpu.stream in (0, 1234, 1234, 5678):
+    for emulator.stream in (0, 1234, 1234, 5678):
         apply(optimizer, [[1]], [w])
-        assert (ctypes.c_void_p.in_dll(driver, "emulator_last_stream").value or 0) == gpu.stream
-        loads.append(gpu.number("modules").value)
+        assert (ctypes.c_void_p.in_dll(cuda_emulator.driver(), "emulator_last_stream").value or 0) == emulator.stream
+        loads.append(cuda_emulator.number("modules").value)
     assert np.diff(loads).tolist() == [1, 0, 1]
 
 
-def test_a_failed_launch_is_an_exception(gpu, monkeypatch):
-    monkeypatch.setattr(gpu.number("fails_launches"), "value", 1)
+def test_a_failed_launch_is_an_exception(emulator, monkeypatch):
+    monkeypatch.setattr(cuda_emulator.number("fails_launches"), "value", 1)
     with pytest.raises(RuntimeError, match="cuLaunchKernel failed: the emulator says no"):
         apply(ox.SGD(1), [[1]], [variable([0])])
 
 
-def test_the_first_use_check_itself_passes(gpu):
+def test_the_first_use_check_itself_passes(emulator):
     from keras_optx.commands import gpu_check
 
-    before = gpu.number("launches").value
+    before = cuda_emulator.number("launches").value
     try:
         gpu_check.main("cpu")
     finally:
         ox.set_lowering(None)
-    assert gpu.number("launches").value > before
+    assert cuda_emulator.number("launches").value > before
 
 
 def _falls_back_with_one_warning(message):
@@ -213,10 +189,10 @@ def _falls_back_with_one_warning(message):
         ("", None, 1),
     ],
 )
-def test_the_verdict_of_the_child_process_is_remembered(ending, message, runs, gpu, monkeypatch, tmp_path):
+def test_the_verdict_of_the_child_process_is_remembered(ending, message, runs, emulator, monkeypatch, tmp_path):
     monkeypatch.delenv(gpu_verdict.IN_CHILD)
     monkeypatch.setenv("KERAS_OPTX_LOWERING", "auto")
-    monkeypatch.setattr(gpu, "model", str(np.random.default_rng().integers(2**62)))
+    monkeypatch.setattr(emulator, "model", str(np.random.default_rng().integers(2**62)))
     code = f"import os, sys; open({str(tmp_path / 'runs')!r}, 'a').write('x'); {ending}"
     monkeypatch.setattr(gpu_verdict, "COMMAND", [sys.executable, "-c", code])
     for _ in range(2):
@@ -229,7 +205,7 @@ def test_the_verdict_of_the_child_process_is_remembered(ending, message, runs, g
     assert (tmp_path / "runs").read_text() == "x" * runs
 
 
-def test_a_missing_driver_or_nvrtc_is_named(gpu, monkeypatch):
+def test_a_missing_driver_or_nvrtc_is_named(emulator, monkeypatch):
     monkeypatch.setenv("KERAS_OPTX_LOWERING", "auto")
     monkeypatch.setattr(nvrtc, "_candidates", lambda: ["/no/such/libnvrtc.so"])
     monkeypatch.setattr(nvrtc, "find", nvrtc.find.__wrapped__)

@@ -57,9 +57,9 @@ def _one_number(strategy, make, calls):
 
 def _all_reduce(strategy):
     cases = {
-        "m1": (lambda: ox.SGD(1, global_clipnorm=1), [(3, 3)]),
-        "m2": (lambda: ox.SGD(1, gradient_accumulation_steps=2), [(3, 3)] * 2),
-        "m3": (lambda: ox.SGD(1, guards=[ox.guards.SkipNonFinite()]), [(3, np.nan), (1, 2)]),
+        "global_clipnorm": (lambda: ox.SGD(1, global_clipnorm=1), [(3, 3)]),
+        "accumulated": (lambda: ox.SGD(1, gradient_accumulation_steps=2), [(3, 3)] * 2),
+        "skipped": (lambda: ox.SGD(1, guards=[ox.guards.SkipNonFinite()]), [(3, np.nan), (1, 2)]),
         "scaled": (
             lambda: ox.LossScaleOptimizer(ox.SGD(1, gradient_accumulation_steps=2), 4),
             [(3, np.nan), (2, 4), (4, 2)],

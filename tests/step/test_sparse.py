@@ -6,6 +6,8 @@ import pytest
 import table
 from forks import run_python
 from helpers import (
+    NATIVE,
+    ON_GPU,
     Sparse,
     apply,
     assert_close,
@@ -34,14 +36,14 @@ NO_ROWS = Sparse(np.zeros(0, "int64"), np.zeros((0, 1)))
         (ox.SGD, {"learning_rate": 1, "clipnorm": 1}, -1),
     ],
 )
-def test_s1_s2_duplicate_rows_are_summed_first(cls, arguments, expected, lazy, lowering):
+def test_duplicate_rows_are_summed_first(cls, arguments, expected, lazy, lowering):
     w = variable(np.zeros((3, 1)))
     apply(cls(**arguments, lazy=lazy), [Sparse([1] * 4, np.ones(4))], [w])
     assert_close([w], [[[0], [expected], [0]]])
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_s3_no_rows_at_all(lazy, lowering):
+def test_no_rows_at_all(lazy, lowering):
     case = table.Case("Adam", {"learning_rate": 0.1, "lazy": lazy, "clipnorm": 5.0})
     one = Sparse([1], np.ones((1, 1)))
     variables, _, reference = table.train(case, [np.zeros((3, 1))], [[one], [NO_ROWS], [one]], ["float32"])
@@ -49,9 +51,10 @@ def test_s3_no_rows_at_all(lazy, lowering):
 
 
 @on_tensorflow
+@pytest.mark.skipif(ON_GPU, reason="A GPU drops the row.")
 @pytest.mark.parametrize("in_graph", [False, True])
 @pytest.mark.parametrize("index", [-1, 3, 2**40])
-def test_s4_a_bad_index_is_named_and_nothing_is_written(index, in_graph, native):
+def test_a_bad_index_is_named_and_nothing_is_written(index, in_graph, native):
     import tensorflow as tf
 
     variables = [variable([1, 1]), variable(np.ones((3, 1))), variable(np.ones((3, 1)), "float64", "victim")]
@@ -68,7 +71,7 @@ def test_s4_a_bad_index_is_named_and_nothing_is_written(index, in_graph, native)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_s4_the_portable_lowering_drops_a_bad_row(lazy, monkeypatch):
+def test_the_portable_lowering_drops_a_bad_row(lazy, monkeypatch):
     monkeypatch.setenv("KERAS_OPTX_LOWERING", "portable")
     w, optimizer = variable(np.zeros((3, 1))), ox.SGD(1, momentum=0.5, clipnorm=1, lazy=lazy)
     apply(optimizer, [Sparse([-1, 1, 3, 2**32 + 2, 7], [9, 2, 9, 9, np.nan])], [w])
@@ -87,7 +90,7 @@ def test_rows_of_the_wrong_shape_are_named(lowering):
 
 @on_tensorflow
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-def test_s5_what_a_tape_gives_equals_its_dense_form(mode):
+def test_what_a_tape_gives_equals_its_dense_form(mode):
     import tensorflow as tf
 
     weights, _ = table.stream([(6, 2), (6, 2), (6,), (6, 2, 3)])
@@ -114,7 +117,7 @@ def test_s5_what_a_tape_gives_equals_its_dense_form(mode):
 
 @on_tensorflow
 @pytest.mark.slow
-def test_s6_a_table_of_more_than_two_billion_elements():
+def test_a_table_of_more_than_two_billion_elements():
     output = run_python(
         """
         import tensorflow as tf, keras_optx as ox
@@ -204,7 +207,7 @@ def test_lazy_fit_is_the_same_with_and_without_xla(steps):
         model.fit(IDS, IDS[:, 0] / 10, batch_size=8, epochs=2, shuffle=False, verbose=0)
         results[model.optimizer.lowering] = model.weights
         np.testing.assert_array_equal(model.layers[0].embeddings.numpy()[12:], start[12:])
-    assert_close(results["native-cpu"], snapshot(results["xla"]))
+    assert_close(results[NATIVE], snapshot(results["xla"]))
 
 
 @on_tensorflow

@@ -73,6 +73,7 @@ def test_native_is_the_default_and_refuses_xla_when_it_is_demanded(monkeypatch):
         fitted(ox.SGD(), jit_compile=True)
 
 
+@pytest.mark.once
 def test_an_unknown_lowering_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="`mode`"):
         ox.set_lowering("fast")
@@ -370,6 +371,7 @@ def test_accumulate_sums_and_step_applies_and_clears(scale, lowering):
     assert (int(optimizer.iterations), optimizer.lowering) == (2, lowering)
 
 
+@pytest.mark.once
 def test_manual_and_periodic_accumulation_do_not_mix():
     w = variable([0])
     with pytest.raises(ValueError, match="not both"):

@@ -1,10 +1,12 @@
 """Files that releases have written, which every later one must resume from; and SavedModels."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
 from forks import run_python
-from helpers import BACKEND, KERAS_VERSION, TESTS, assert_close, fit, small_model, snapshot
+from helpers import BACKEND, KERAS_VERSION, TESTS, apply, assert_close, fit, small_model, snapshot, variable
 from test_saving import elaborate_model, first_epoch
 
 import keras_optx as ox
@@ -58,6 +60,7 @@ def test_a_file_with_the_later_kinds_of_state_resumes():
     assert_close(loaded.weights, np.load(SAVED / "format_1_lookahead_end.npz").values())
 
 
+@pytest.mark.once
 def test_a_file_of_a_newer_format_is_refused(tmp_path):
     import h5py
 
@@ -120,3 +123,29 @@ def test_a_portable_train_step_and_an_export_need_nothing_of_ours(tmp_path, monk
     print(exported.serve(tf.ones((1, 4))).numpy().round(4))"""
     expected = f"{model(np.ones((1, 4))).numpy().round(4)}\n[0.375]\n"
     assert run_python(start + TWO_STEPS, tmp_path / "step", tmp_path / "exported") == expected
+
+
+@on_tensorflow  # The error's module needs it.
+@written_by_keras_3_16
+def test_pickles_that_name_modules_which_have_moved():
+    saved = pickle.loads((SAVED / "format_1.pickle").read_bytes())
+    assert type(saved["error"]) is ox.distribute.TableServerError
+
+    def rule(g, w, state, h):
+        return h.learning_rate * (g * state.m * h.share + w - state.start)
+
+    declared = {"slots": [saved["slot"], saved["weight_slot"]], "share": saved["number"], "rule": staticmethod(rule)}
+    optimizer = type("Own", (ox.Optimizer,), declared)(1, groups=[saved["group"]], guards=[saved["guard"]])
+    bias, w = variable([7], name="bias"), variable([1], name="w")
+    apply(optimizer, [[8]], [bias])
+    apply(saved["optimizer"], [[1]], [w])
+    assert_close([bias, w], [[7 - 0.5 * 2 * 3 * 0.5], [1 - 0.25 - 1]], 1e-4)
+    assert int(saved["optimizer"].iterations) == 2
+
+
+@pytest.mark.once
+def test_modules_that_have_moved_are_imported_by_their_old_names():
+    from keras_optx.groups import Group
+
+    assert Group is ox.groups.Group is ox.Group
+    assert ox.hyperparameters.Number is ox.rules.Number

@@ -21,6 +21,7 @@ def test_digits():
 
 
 @pytest.mark.only("torch")
+@pytest.mark.slow
 def test_fine_tuning():
     head_alone, unfrozen = map(float, re.findall(r"Test accuracy.*: (.*)", _run("fine_tuning.py")))
     assert head_alone < 0.95 < unfrozen

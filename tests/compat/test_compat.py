@@ -12,7 +12,7 @@ from keras_optx.compat import chainer, ding, hetu, mxnet, torch
 
 
 def _golden(name):
-    return json.loads((TESTS / "golden" / f"{name}.json").read_text())
+    return json.loads((TESTS / "compat" / "golden" / f"{name}.json").read_text())
 
 
 STREAMS = _golden("inputs")
@@ -96,11 +96,13 @@ def test_rarer_arguments_match_pytorch(name, arguments):
         (lambda: ding.RMSprop(grad_norm_type="normalize"), "grad_norm_type"),
     ],
 )
+@pytest.mark.once
 def test_a_bad_argument_is_named_as_its_library_names_it(make, named):
     with pytest.raises(ValueError, match=named):
         make()
 
 
+@pytest.mark.once
 def test_schedules_and_our_own_keywords_pass_through():
     w, schedule = variable([0.0]), keras.optimizers.schedules.PiecewiseConstantDecay([0], [1.0, 0.25])
     optimizer = mxnet.create("sgd", lr_scheduler=schedule, guards=[ox.guards.ClipValue(2)])
