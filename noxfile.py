@@ -1,17 +1,36 @@
-"""The core tests on the oldest and the newest TensorFlow and Keras, with each compiler: `nox`."""
+"""The core tests of each backend, on the oldest Keras, the newest and one between, with each compiler: `nox`.
+
+`CLANG` names the clang to use, if it is not `clang++`.
+"""
+
+import os
 
 import nox
 
-VERSIONS = {"oldest": ["tensorflow==2.19.0", "keras==3.10.0"], "newest": ["tensorflow", "keras"]}
-CORE = "conformance sparse inputs training groups guards saving saved_files half rules native replicas remote"
+FRAMEWORKS = {
+    "oldest": ["keras==3.10.0", "tensorflow==2.19.0", "jax==0.6.0"],
+    "between": ["keras==3.13.2", "tensorflow==2.20.0", "jax==0.8.2"],
+    "newest": ["keras", "tensorflow", "jax"],
+}
+COMPILERS = {"gcc": "g++", "clang": os.environ.get("CLANG", "clang++")}
+CORE = [f"tests/{name}" for name in ("optimizers", "engine", "step", "settings", "saving", "test_guards.py")]
 
 
-@nox.session
-@nox.parametrize("compiler", ["g++", "clang++"], ids=["gcc", "clang"])
-@nox.parametrize("versions", list(VERSIONS), ids=list(VERSIONS))
-def core(session, versions, compiler):
-    session.install("--editable", ".", "pytest", "pytest-xdist", *VERSIONS[versions])
-    files = [f"tests/test_{name}.py" for name in CORE.split()]
-    environment = {"KERAS_BACKEND": "tensorflow", "CXX": compiler}
-    session.run("python", "-m", "keras_optx", "build", env=environment)
-    session.run("pytest", "-q", "-n", "2", "-m", "not slow", *files, *session.posargs, env=environment)
+@nox.session(reuse_venv=True)
+@nox.parametrize("versions", list(FRAMEWORKS), ids=list(FRAMEWORKS))
+def core(session, versions):
+    session.install("--editable", ".", "pytest", "pytest-xdist", "optax", "torch==2.13.0", *FRAMEWORKS[versions])
+    pytest = ["pytest", "-q", "-n", "2", "-m", "not slow", *session.posargs]
+    runs = [(backend, "gcc", CORE) for backend in ("torch", "jax", "tensorflow")]
+    # A compiler can change only what runs natively.
+    runs += [
+        (backend, "clang", [*CORE, "tests/native/test_ops.py", "-k", "native"]) for backend in ("torch", "tensorflow")
+    ]
+    failed = []
+    for backend, compiler, chosen in runs:
+        try:
+            session.run(*pytest, *chosen, env={"KERAS_BACKEND": backend, "CXX": COMPILERS[compiler]})
+        except nox.command.CommandFailed:
+            failed.append(f"{backend} with {compiler}")
+    if failed:
+        session.error(", ".join(failed))
