@@ -40,7 +40,8 @@ from keras_optx.optimizers import (
     ScheduleFreeAdamW,
     Yogi,
 )
-from keras_optx.settings.groups import Group, layerwise_decay
+from keras_optx.settings.groups import Group
+from keras_optx.settings.layerwise import layerwise_decay
 from keras_optx.wrapper import Wrapper
 
 with contextlib.suppress(ImportError):  # They work with our optimizers as they are. An older Keras has neither.

@@ -38,3 +38,4 @@ def add_old_names(package: types.ModuleType) -> None:
             parent, _, name = f"{package.__name__}.{old}".rpartition(".")
             sys.modules[f"{parent}.{name}"] = module
             setattr(sys.modules[parent], name, module)
+    package.groups.layerwise_decay = package.layerwise_decay

@@ -1,13 +1,14 @@
 """Optimizers by name, and from their stock Keras twins."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 
 from keras_optx import optimizers
-from keras_optx.backends import keras_internals
+from keras_optx.backends import backend, keras_internals
 from keras_optx.engine.roster import Exclusions
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.optimizer import Optimizer, parts_of
@@ -70,6 +71,12 @@ def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
     if optimizer.built:
         ours.build(keras_internals.stock_variables(optimizer))
     stock.adopt_state(engine, io, optimizer)
+    if not engine.store.entries and int(backend.to_numpy(engine.iterations)):
+        warnings.warn(
+            "The optimizer has taken steps but has no slots, so they start afresh. Keras loses them when it loads an "
+            "`.h5` model; a `.keras` file keeps them.",
+            stacklevel=2,
+        )
     return ours
 
 

@@ -9,14 +9,12 @@ import keras
 
 from keras_optx.backends import Copies, Rows, Tensor, Variable, backend, keras_internals
 from keras_optx.engine import loops
-from keras_optx.engine.exclusive import exclusive
+from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.roster import as_list
 from keras_optx.engine.stepper import Gathered
 from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.settings import hyperparameters
 from keras_optx.step.plan import Action
-
-_INITIAL_SCALE = hyperparameters.Number("(0, inf)", fixed=True)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -44,7 +42,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     ) -> None:
         if not isinstance(inner_optimizer, Optimizer):
             raise TypeError(f"Argument `inner_optimizer` must be a keras-optx optimizer. Received: {inner_optimizer!r}")
-        scale = _INITIAL_SCALE.check(initial_scale, "initial_scale")
+        scale = hyperparameters.LOSS_SCALES.check(initial_scale, "initial_scale")
         steps = hyperparameters.check_integer(dynamic_growth_steps, "dynamic_growth_steps", 1)
         super().__init__(inner_optimizer, scale, steps, name=name, **kwargs)
         for attribute in (*parts_of(inner_optimizer).engine.settings.specs, "_trainable_variables"):
@@ -122,6 +120,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         return backend.on_all_replicas(Copies(map(self.check_finite, each)))
 
     @exclusive
+    @uninterrupted()
     def _run_if_finite(self, gathered: Gathered) -> None:
         engine, stepper, _ = parts_of(self.inner_optimizer)
         finite = self._finite_everywhere(gathered.gradients)
@@ -157,6 +156,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.dynamic_scale.assign(scale)
             self.step_counter.assign(steps)
 
+    def reset(self) -> None:
+        """Resets the inner optimizer, and returns to the initial scale."""
+        self.inner_optimizer.reset()
+        self.dynamic_scale.assign(self.initial_scale)
+        self.step_counter.assign(0)
+
     def set_weights(self, weights: Sequence[Any]) -> None:
         own = len(self._variables)
         self.inner_optimizer.set_weights(weights[own:])
@@ -164,8 +169,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             variable.assign(weight)
 
     def save_own_variables(self, store: Any) -> None:
-        for i, variable in enumerate(self._variables):
-            store[str(i)] = backend.to_numpy(variable)
+        keras_internals.save_scale(self, store)
 
     def load_own_variables(self, store: Any) -> None:
         keras_internals.load_scale(self, store)

@@ -88,7 +88,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     manual_accumulation = Flag(per_group=False)
     broadcast_every = Period(1, per_group=False)
     slot_dtype = Choice(None, "float32", "bfloat16")
-    seed = Integer(bits=24, per_group=False)
+    seed = Integer(bits=64, per_group=False)
 
     def __init__(
         self,
@@ -212,9 +212,13 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     @exclusive
     def build(self, variables: Sequence[Variable]) -> None:
         """Creates the state of those `variables` that have none yet. The rest keep theirs."""
-        self._engine.enrol(as_list(variables, "variables"))
-        was_built, self.built = self.built, True
-        is_resumed = not was_built and self._io.finish_restoring()
+        engine, known = self._engine, len(self._engine.store.entries)
+        entries = engine.roster.enrol(as_list(variables, "variables"))
+        if not self.built:
+            self.built, self._io.is_built_by_keras = True, engine.link.look().model is not None
+        is_resumed = self._io.after_build([entry for entry in entries if entry.index >= known])
+        if self._io.waiting_arrays and entries:
+            weight_files.finish_setting(engine, self._io)
         if self._checkpointing:
             (self._checkpointing.restore_new_slots if is_resumed else self._checkpointing.drop_deferred)()
 
@@ -232,7 +236,13 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def step(self) -> None:
         """Applies the accumulated sums and clears them. A variable that was given no gradient stays as it is."""
         if not (entries := self._stepper.accumulating()):
-            raise RuntimeError("`step` applies what `accumulate` was given, and that has not been called.")
+            raise RuntimeError(
+                "`step` applies what `accumulate` was given, and that has not been called. Unlike PyTorch's, it does "
+                "not read `.grad`, and `zero_grad` does not clear that. Write:\n"
+                "    model.zero_grad()\n"
+                "    loss.backward()\n"
+                "    optimizer.apply([v.value.grad for v in model.trainable_weights], model.trainable_weights)"
+            )
         self._stepper.gather(Action.STEP, entries, None, self._stepper.run)
 
     @backend.untraced
@@ -377,7 +387,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def variables(self) -> list[keras.Variable]:
         """The step count, the learning rate, the slots of each variable being trained, then our bookkeeping."""
         if backend.fit_is_stateless and self._engine.link.look().jax_trainer:
-            self._engine.follow_model()
+            self._engine.follow_model(exactly=True)
         return [*self._variables, *self._engine.store.variables()]
 
     def state_dict(self) -> dict[str, Any]:
@@ -386,18 +396,20 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores `state_dict()`, or raises a `ValueError` that names the first mismatch and changes nothing."""
-        self._io.restore(state)
+        self._io.load_dict(state)
+
+    def reset(self) -> None:
+        """Forgets all training: slots, counts, statistics and `iterations` start afresh. Hyperparameters stay."""
+        self._io.reset()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Takes the values of `variables`: this optimizer's, or those of its stock Keras twin."""
         weight_files.set_weights(self._engine, self._io, weights)
 
     def save_own_variables(self, store: Any) -> None:
-        self._engine.follow_caller()
-        weight_files.save(self._io, store)
+        weight_files.save(self._engine, self._io, store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._engine.follow_caller()
         weight_files.load(self._engine, self._io, store)
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
@@ -412,7 +424,8 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
         arguments, exclusions = configs.read(config, custom_objects)
         optimizer = cls(**arguments)
-        parts_of(optimizer).engine.roster.exclusions = exclusions
+        engine, _, io = parts_of(optimizer)
+        engine.roster.exclusions, io.is_from_config = exclusions, True
         return optimizer
 
 

@@ -88,9 +88,11 @@ def run_natively(program, rng):
 
     @backend.untraced
     def run(chosen):
-        with chosen.checked([gradient], [lowering.Target("fuzzed", (rows, width), columns[0])]) as gradients:
-            scalars = [backend.constant(rng.random(), "float64") for _ in range(program.scalar_count)]
-            return chosen.lower(lowering.Job(program, [columns], visit))(gradients, scalars)
+        runner = chosen.lower(lowering.Job(program, [columns], visit))
+        scalars = [backend.constant(rng.random(), "float64") for _ in range(program.scalar_count)]
+        admitted = chosen.admit([gradient], scalars, columns)
+        with chosen.checked(admitted, [lowering.Target("fuzzed", (rows, width), columns[0])]) as gradients:
+            return runner(gradients, scalars)
 
     with lowering.using("native"):
         assert len(lowering.lower(run, columns[:1])) == len(program.norms)

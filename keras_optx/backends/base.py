@@ -18,7 +18,7 @@ _CONDITIONS = ("less", "less_equal", "equal", "isfinite")
 
 class Backend(Placement, abc.ABC):
     name: str
-    portable_name: str  # What `optimizer.lowering` says of the portable lowering.
+    portable_name: Any  # What `optimizer.lowering` says of the portable lowering.
     scalar_dtype: str  # The widest float that the device is good for.
     functions: Mapping[str, Callable[..., Tensor]]  # By their NumPy names.
     native_lowering: str | None = None  # Its class, by name, since that is built on this one.
@@ -102,6 +102,13 @@ class Backend(Placement, abc.ABC):
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         """Indices past the end read the last row."""
 
+    @abc.abstractmethod
+    def as_pairs(self, x: Tensor) -> Tensor:
+        """Complex numbers as reals, along a new last axis."""
+
+    @abc.abstractmethod
+    def as_complex(self, pairs: Tensor) -> Tensor: ...
+
     # Sparse gradients. A backend whose `gradient` never returns `Rows` needs none of these.
 
     def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
@@ -144,18 +151,31 @@ class Backend(Placement, abc.ABC):
         if isinstance(variable, Remote):
             return np.asarray(variable)
         with self.eagerly():
-            return np.array(self._on_host(self.read(variable)))
+            return np.array(self.on_host(self.read(variable)))
 
-    def _on_host(self, x: Tensor) -> np.ndarray:
+    def on_host(self, x: Any) -> np.ndarray:
+        return np.asarray(self._to_host(x) if keras.ops.is_tensor(x) else x)
+
+    def _to_host(self, x: Tensor) -> np.ndarray:
         return keras.ops.convert_to_numpy(x)
 
     @abc.abstractmethod
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         """`given` as a tensor or as rows of type `dtype`. Shapes that are known now are left to the caller."""
 
+    def converted(self, x: Tensor, dtype: str) -> Tensor:
+        """A cast that drops no imaginary part."""
+        if self.dtype_of(x).startswith("complex") and not dtype.startswith("complex"):
+            raise TypeError(f"it is {self.dtype_of(x)}, and the variable is real. Pass its real part")
+        return self.cast(x, dtype)
+
     def is_dense(self, given: Any, dtype: str) -> bool:
         """Whether `given` is a dense tensor of that type."""
         return keras.ops.is_tensor(given) and not hasattr(given, "dense_shape") and self.dtype_of(given) == dtype
+
+    def apart_from(self, gradients: list[Any], variables: Sequence[Variable]) -> list[Any]:
+        """The gradients, in memory that writing `variables` does not change."""
+        return gradients
 
     def shape_of(self, x: Tensor) -> tuple[int | None, ...]:
         return tuple(x.shape)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 
 from keras_optx.backends.base import BITWISE, Backend
 from keras_optx.backends.types import StepFunction, Tensor, Variable
@@ -41,12 +42,19 @@ class JaxBackend(Backend):
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return jnp.take(x, indices, axis, mode="clip")
 
+    def as_pairs(self, x: Tensor) -> Tensor:
+        return jnp.stack([x.real, x.imag], -1)
+
+    def as_complex(self, pairs: Tensor) -> Tensor:
+        return jax.lax.complex(pairs[..., 0], pairs[..., 1])
+
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor:
         if isinstance(given, keras.Variable):
             given = given.value
         if isinstance(given, jax.Array) and given.dtype == dtype:
             return given
-        return self.cast(given.todense() if hasattr(given, "todense") else given, dtype)
+        given = given.todense() if hasattr(given, "todense") else given
+        return self.converted(given if isinstance(given, jax.Array) else np.asarray(given), dtype)
 
     def differentiate(
         self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None, scale: Callable[[Tensor], Tensor]
@@ -66,7 +74,8 @@ class JaxBackend(Backend):
 
         gradients, (loss, values) = jax.grad(scaled_loss, has_aux=True)([v.value for v in variables])
         _assign(list(assigned.values()), values)
-        return loss, gradients, variables
+        # For a complex variable, JAX's gradient is the conjugate of the others'.
+        return loss, [g.conj() if jnp.iscomplexobj(g) else g for g in gradients], variables
 
     def eagerly(self) -> AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()

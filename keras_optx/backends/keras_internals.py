@@ -1,7 +1,10 @@
 """Everything that this package knows about Keras's private parts, in one place."""
 
 import contextlib
+import functools
+import importlib
 import inspect
+import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -10,28 +13,36 @@ import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 _JAX_STATE_READERS = ("_get_jax_state", "_get_state_sharding_spec")
+_STATE_WALKERS = ("_save_state", "_load_state")
 _FIRST_ARGUMENTS = ("self", "model", "saveable")  # Keras's saving functions call the model by the last two.
 
 
 class Callers(NamedTuple):
     model: keras.Model | None  # The nearest that was compiled with the optimizer, or with one around it.
-    stock_loss_scaling: bool
+    stock_loss_scaling: keras.optimizers.LossScaleOptimizer | None
     jax_trainer: bool  # Whether it is collecting the state for a step, which it pairs up by position.
 
 
 def find_callers(optimizer: keras.optimizers.Optimizer) -> Callers:
     """Searches the call stack, since Keras tells an optimizer neither which model it serves nor what wraps it."""
-    frame, model, stock_loss_scaling, jax_trainer = inspect.currentframe(), None, False, False
+    frame, model, stock_loss_scaling, jax_trainer = inspect.currentframe(), None, None, False
     while model is None and (frame := frame and frame.f_back):
         code = frame.f_code
         jax_trainer |= code.co_name in _JAX_STATE_READERS
         if code.co_argcount and code.co_varnames[0] in _FIRST_ARGUMENTS:
             caller = frame.f_locals.get(code.co_varnames[0])
-            stock_loss_scaling |= is_stock_loss_scaling(caller)
+            stock_loss_scaling = caller if is_stock_loss_scaling(caller) else stock_loss_scaling
             if issubclass(type(caller), keras.Model):
                 compiled = unwrap(getattr(caller, "optimizer", None))
                 model = caller if compiled is optimizer or optimizer in getattr(compiled, "optimizers", ()) else None
     return Callers(model, stock_loss_scaling, jax_trainer)
+
+
+def layer_in_file() -> keras.Layer | None:
+    """The outermost layer that Keras is saving or loading."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in _STATE_WALKERS)
+    saveables = [frame.f_locals.get("saveable") for frame in frames]
+    return next((found for found in reversed(saveables) if isinstance(found, keras.Layer)), None)
 
 
 def unwrap(optimizer: keras.optimizers.Optimizer | None) -> keras.optimizers.Optimizer | None:
@@ -52,6 +63,11 @@ def set_trainable_variables(wrapper: keras.optimizers.LossScaleOptimizer, variab
     vars(wrapper)["_trainable_variables"] = list(variables)
 
 
+def save_scale(wrapper: keras.optimizers.LossScaleOptimizer, store: Any) -> None:
+    for i, variable in enumerate(wrapper._variables):
+        store[str(i)] = variable.numpy()
+
+
 def load_scale(wrapper: keras.optimizers.LossScaleOptimizer, store: Any) -> None:
     """Loads the variables that are the wrapper's own. Keras's saves those first, once it is built."""
     names, own = set(store.keys()), list(enumerate(wrapper._variables))
@@ -60,14 +76,13 @@ def load_scale(wrapper: keras.optimizers.LossScaleOptimizer, store: Any) -> None
             variable.assign(store[str(i)])
 
 
-def load_scale_alone(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
-    """Keeps Keras's wrapper from loading the inner optimizer's state by position, before that loads it by itself."""
-    if "load_own_variables" not in vars(wrapper):
+def keep_scale_alone(wrapper: keras.optimizers.LossScaleOptimizer) -> None:
+    """Keeps Keras's wrapper from saving and loading by position what the inner optimizer saves and loads itself."""
 
-        def load_own_variables(store: Any) -> None:
-            (load_scale if wrapper.built else type(wrapper).load_own_variables)(wrapper, store)
+    def load(store: Any) -> None:
+        (load_scale if wrapper.built else type(wrapper).load_own_variables)(wrapper, store)
 
-        vars(wrapper)["load_own_variables"] = load_own_variables
+    vars(wrapper).update(save_own_variables=functools.partial(save_scale, wrapper), load_own_variables=load)
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -83,8 +98,8 @@ def retrace(model: keras.Model) -> None:
 
 def attach_state(model: keras.Model) -> None:
     """Brings back the variables that `fit` empties on JAX."""
-    if hasattr(model, "state_sync"):
-        model.state_sync()
+    if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):  # Before Keras 3.16.
+        sync()
 
 
 def is_emptied(variable: keras.Variable) -> bool:
@@ -97,9 +112,15 @@ def in_stateless_scope() -> bool:
 
 def default_device() -> str:
     """Where Keras puts new tensors on PyTorch."""
-    from keras.src.backend.torch.ops.core import get_device
+    return str(_torch_core().get_device())
 
-    return str(get_device())
+
+@functools.cache
+def _torch_core() -> Any:
+    try:
+        return importlib.import_module("keras.src.backend.torch.ops.core")
+    except ModuleNotFoundError:  # Before Keras 3.16.
+        return importlib.import_module("keras.src.backend.torch.core")
 
 
 def tensors_of(variables: Sequence[keras.Variable]) -> list[Any]:
@@ -178,8 +199,13 @@ def stock_arguments(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
     """Its constructor's arguments as they stand, with a schedule or a callable as itself."""
     names = inspect.signature(getattr(keras.optimizers, type(optimizer).__name__).__init__).parameters
     arguments = {name: getattr(optimizer, name) for name in names.keys() - {"self", "kwargs", "learning_rate"}}
-    rate = optimizer._learning_rate
+    rate = stock_rate(optimizer)
     return {"learning_rate": rate if callable(rate) else float(rate.numpy()), **arguments}
+
+
+def stock_rate(optimizer: keras.optimizers.Optimizer) -> Any:
+    """A variable, a schedule or a callable."""
+    return optimizer._learning_rate
 
 
 def stock_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import torch
 
-from keras_optx.backends import keras_internals
+from keras_optx.backends import keras_internals, torch_memory
 from keras_optx.backends.base import BITWISE, Backend
 from keras_optx.backends.types import Function, Rows, Tensor, Variable
 from keras_optx.ir.program import OPERATIONS
@@ -42,10 +42,8 @@ class TorchBackend(Backend):
             return self.cast(self.constant(value, "float32"), dtype)
         host = torch.from_numpy(np.array(value, dtype))
         device = keras_internals.default_device()
-        if device == "cpu":
-            return host
-        # An ordinary copy to a GPU waits for it.
-        return (host.pin_memory() if device.startswith("cuda") else host).to(device, non_blocking=True)
+        # An ordinary copy waits for the device. One that does not may outlive `host`, which only pinning makes safe.
+        return host.pin_memory().to(device, non_blocking=True) if device.startswith("cuda") else host.to(device)
 
     def literal(self, value: Any, dtype: str) -> Tensor:
         array, device = np.asarray(value, dtype), keras_internals.default_device()
@@ -74,6 +72,17 @@ class TorchBackend(Backend):
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return torch.index_select(x, axis, indices)
 
+    def as_pairs(self, x: Tensor) -> Tensor:
+        return torch.stack([x.real, x.imag], -1)
+
+    def as_complex(self, pairs: Tensor) -> Tensor:
+        return torch.complex(*pairs.unbind(-1))
+
+    def apart_from(self, gradients: list[Any], variables: Sequence[Variable]) -> list[Any]:
+        if not all(torch_memory.are_plain([x], x.device) for x in torch_memory.parts_of(gradients)):
+            return torch_memory.map_parts(torch.clone, gradients)  # There is no telling where they lie.
+        return torch_memory.Memory(keras_internals.tensors_of(variables)).copied_out(gradients)
+
     def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
         return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=False)
 
@@ -98,12 +107,13 @@ class TorchBackend(Backend):
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if type(given) is torch.Tensor and given.layout is torch.strided and given.dtype is getattr(torch, dtype):
             return given
-        if type(given) is not torch.Tensor:
-            # A copy, since it may be a variable that this very step overwrites.
-            given = (given if isinstance(given, torch.Tensor) else keras.ops.convert_to_tensor(given, dtype)).clone()
+        if isinstance(given, keras.Variable):
+            given = given.value
+        if not isinstance(given, torch.Tensor):
+            given = self.constant(given, "complex128" if np.iscomplexobj(given) else dtype)
         if given.is_sparse and given.sparse_dim() == 1 and tuple(given.shape) == shape:
-            return Rows(given._indices()[0], self.cast(given._values(), dtype))
-        return self.cast(given if given.layout is torch.strided else given.to_dense(), dtype)
+            return Rows(given._indices()[0], self.converted(given._values(), dtype))
+        return self.converted(given if given.layout is torch.strided else given.to_dense(), dtype)
 
     def differentiate(
         self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None, scale: Callable[[Tensor], Tensor]

@@ -1,19 +1,20 @@
 """Takes a few native steps on the device that is named, and compares them with portable ones."""
 
 import sys
+from collections.abc import Callable
 
 import keras
 import numpy as np
 
 import keras_optx
+from keras_optx import lowering
 from keras_optx.backends import backend
-from keras_optx.native.gpu_verdict import NO_VERDICT
+from keras_optx.native.gpu_verdict import MISMATCH, STARTED
 
 _SHAPES = [(5003,), (), (300, 5), (40, 70)]  # The last two are tables.
 
 
-def _train(mode: str) -> tuple[list[np.ndarray], str | None]:
-    keras_optx.set_lowering(mode)
+def _train() -> tuple[list[np.ndarray], str | None]:
     random = np.random.default_rng(0)
 
     def normal(shape: tuple[int, ...]) -> np.ndarray:
@@ -31,20 +32,26 @@ def _train(mode: str) -> tuple[list[np.ndarray], str | None]:
     return [backend.to_numpy(variable) for variable in variables], optimizer.lowering
 
 
-def main(device: str) -> None:
-    try:
-        with keras.device(device):
-            expected, _ = _train("portable")
-    except Exception as error:
-        print(repr(error), file=sys.stderr)
-        sys.exit(NO_VERDICT)
-    with keras.device(device):
-        actual, lowering = _train("native")
-    if lowering != "native-cuda":
-        print(f"The step ran as {lowering}.", file=sys.stderr)
-        sys.exit(NO_VERDICT)
+def compare(device: str, announce: Callable[[], None] = lambda: None) -> str | None:
+    """Says how the native steps differ, if they do."""
+    with backend.eagerly(), keras.device(device):
+        with lowering.using("portable"):
+            expected, _ = _train()
+        announce()
+        with lowering.using("native"):
+            actual, name = _train()
+    if name != "native-cuda":
+        raise RuntimeError(f"The step ran as {name}.")
     for native, portable in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(native, portable, rtol=1e-4, atol=1e-5)
+        if not np.allclose(native, portable, rtol=1e-4, atol=1e-5):
+            return f"a variable of shape {native.shape} is off by {np.max(abs(native - portable)):.3g}."
+    return None
+
+
+def main(device: str) -> None:
+    if difference := compare(device, lambda: print(STARTED, flush=True)):
+        print(difference, file=sys.stderr)
+        sys.exit(MISMATCH)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from keras_optx.backends.tensorflow import replicas
 from keras_optx.state import blocks
 
 _SUFFIX = ".weights.h5"
+_EPOCH_FILE = rf"epoch-([1-9]\d*){re.escape(_SUFFIX)}"
 
 
 def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -26,6 +28,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"Argument `path` must end in `{_SUFFIX}`. Received: path={str(path)!r}")
     with keras_internals.strategy_scope(model):
         if replicas.is_first_worker():
+            _remove_unfinished(path.parent, re.escape(path.name))
             with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as aside:
                 model.save_weights(Path(aside, path.name))
                 Path(aside, path.name).replace(path)
@@ -33,6 +36,13 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
             with tempfile.TemporaryDirectory() as discarded, blocks.leaving_out_remote():
                 model.save_weights(Path(discarded, path.name))
         replicas.from_first([tf.zeros(())])  # So that any worker may read it next.
+
+
+def _remove_unfinished(directory: Path, names: str) -> None:
+    """Removes what a killed process left while it was saving a file whose name matches `names`."""
+    for folder in directory.glob("unfinished-????????"):
+        if folder.is_dir() and all(re.fullmatch(names, file.name) for file in folder.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class Backup(keras.callbacks.Callback):
@@ -53,6 +63,8 @@ class Backup(keras.callbacks.Callback):
         model, epochs = self.model, max(self._saved_epochs(), default=0)
         with keras_internals.strategy_scope(model):
             self._check_all_see(epochs)
+            if replicas.is_first_worker():
+                _remove_unfinished(self.directory, _EPOCH_FILE)
             if epochs:
                 if not model.optimizer.built:
                     model.optimizer.build(model.trainable_variables)
@@ -73,7 +85,7 @@ class Backup(keras.callbacks.Callback):
         return self.directory / f"epoch-{epochs}{_SUFFIX}"
 
     def _saved_epochs(self) -> list[int]:
-        names = (re.fullmatch(rf"epoch-([1-9]\d*){re.escape(_SUFFIX)}", path.name) for path in self.directory.iterdir())
+        names = (re.fullmatch(_EPOCH_FILE, path.name) for path in self.directory.iterdir())
         return [int(name[1]) for name in names if name]
 
     def _check_all_see(self, epochs: int) -> None:

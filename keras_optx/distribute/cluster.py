@@ -58,6 +58,8 @@ def serve(host: str | None) -> None:
     _, port = wire.split_address(address)
     if kind != TABLES and host not in (None, *_EVERYWHERE):
         raise ValueError(f"`--host {host}` cannot be honoured: TensorFlow's {kind} tasks listen on every interface.")
+    if kind == TABLES and tf.config.get_visible_devices("GPU"):
+        tf.config.set_visible_devices([], "GPU")  # Or it would take their memory from a worker on this host.
     if lowering.current_mode() != "portable":
         lowering.load_ops()
     if kind == TABLES:

@@ -25,6 +25,7 @@ class _Table(keras.Layer):
 
     def __init__(self, input_dim: int, output_dim: int, initializer: Any, mask_zero: bool, **kwargs: Any) -> None:
         super().__init__(autocast=False, **kwargs)
+        self.supports_jit = False  # XLA reaches no other device or process, so `jit_compile="auto"` must leave it off.
         self.input_dim = check_integer(input_dim, "input_dim", 1, bits=53)
         self.output_dim = check_integer(output_dim, "output_dim", 1)
         self.embeddings_initializer = keras.initializers.get(initializer)

@@ -15,6 +15,8 @@ def averaged(store: Store) -> list[Entry]:
 def averages(store: Store) -> list[Variable]:
     """Each averaged variable's average. One that was never updated is its own."""
     entries = averaged(store)
+    if odd := next((entry for entry in entries if entry.is_complex), None):
+        raise NotImplementedError(f"`SwapEMAWeights` cannot swap the complex variable '{odd.name}'.")
     for entry, count in zip(entries, store.counts(UPDATES, entries).get(), strict=True):
         if count == 0:
             with backend.eagerly():
@@ -28,4 +30,5 @@ def overwrite_with_averages(store: Store, variables: Sequence[Variable]) -> None
         counts = backend.unstack(store.counts(UPDATES, entries).read())
         for entry, count in zip(entries, counts, strict=True):
             current, average = backend.read(entry.variable), backend.read(entry.slots[AVERAGE])
-            backend.write(entry.variable, backend.apply("where", count, backend.cast(average, entry.dtype), current))
+            average = backend.as_complex(average) if entry.is_complex else backend.cast(average, entry.dtype)
+            backend.write(entry.variable, backend.apply("where", count, average, current))

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
+import numpy as np
 
 from keras_optx.backends import Variable, keras_internals
 from keras_optx.engine.exclusive import exclusive
@@ -107,45 +108,57 @@ class Engine:
     # Settings.
 
     @exclusive
-    def change(self, changes: Mapping[Key, Any]) -> None:
-        """Makes all the changes, or raises and makes none."""
+    def change(self, changes: Mapping[Key, Any], assigned: set[Key] | None = None) -> None:
+        """Makes all the changes, or raises and makes none. `assigned` replaces the record of what has been."""
         self.check_attached()
-        changes = self.settings.checked(changes)
-        reshaping = [key for key, value in changes.items() if self.settings.reshapes(key, value)]
+        settings, changes = self.settings, self.settings.checked(changes)
+        reshaping = [key for key, value in changes.items() if settings.reshapes(key, value)]
         pooled = {name for _, name in reshaping} & self.pipeline.pooled_settings
-        used_before = self.settings.used_by_any_group(pooled)
-        undoing = self.settings.put(changes)
+        used_before = settings.used_by_any_group(pooled)
+        undoing = settings.put(changes)
         groups = {group for group, _ in changes}
-        reaches_all = DEFAULT in groups or self.settings.used_by_any_group(pooled) != used_before
-        reached = None if reaches_all else groups
+        reaches_all = DEFAULT in groups or settings.used_by_any_group(pooled) != used_before
+        reached = None if reaches_all or assigned is not None else groups
         try:
             if reshaping:
-                self.traces.check(reached or range(len(self.settings.groups)))
-            self.refresh(reached, bool(reshaping))
+                self.traces.check(reached or range(len(settings.groups)))
+                self._reshape(reached)
         except BaseException:
-            self.settings.put(undoing)
-            self.refresh(reached, bool(reshaping))
+            settings.put(undoing)
+            self._reshape(reached)
             raise
-        self.settings.changed.update(changes)
+        if assigned is None:
+            settings.changed.update(changes)
+        else:
+            settings.changed = assigned
+        self._write_table(reached)
 
     @exclusive
-    def refresh(self, groups: set[int] | None = None, reshaped: bool = True) -> None:
-        """Catches up with the settings of those groups, or of all."""
+    def refresh(self) -> None:
+        """Catches up with a new list of groups."""
+        self._write_table(None)
+        self._reshape(None)
+
+    def _reshape(self, groups: set[int] | None) -> None:
+        self.revision += 1
+        vars(self).pop("schedules", None)
+        self.roster.reshape(groups)
+
+    def _write_table(self, groups: set[int] | None) -> None:
         self.table.update(groups or range(len(self.settings.groups)))
-        self.store.write_table(self.table.values)
-        if reshaped:
-            self.revision += 1
-            vars(self).pop("schedules", None)
-            self.roster.reshape(groups)
+        self.store.write_table(self.table.values, self._adopt_table)
+
+    def _adopt_table(self, values: np.ndarray) -> None:
+        """Takes over what had been assigned to the optimizer whose table it is."""
+        try:
+            self.change(*self.table.changes_to(values))
+        except ValueError as error:
+            raise ValueError(
+                f"The last of `optimizer.variables` holds the hyperparameters, and cannot take that value: {error} "
+                "To start training afresh, call `optimizer.reset()`."
+            ) from error
 
     # Variables.
-
-    @exclusive
-    def enrol(self, variables: Sequence[Variable]) -> tuple[Entry, ...]:
-        known = len(self.store.entries)
-        entries = tuple(self.roster.enrol(variables))
-        self.revision += len(self.store.entries) > known
-        return entries
 
     def add_group(self, group: Group, model: keras.Model | None) -> Group:
         if model is not None:
@@ -160,12 +173,16 @@ class Engine:
             self.owner.build([variable for variable in record_of(group).selection.members() if variable.trainable])
         return group
 
-    def follow_model(self) -> None:
-        """Builds on the trainable variables of the model that was compiled with it, if they are not those listed."""
+    def follow_model(self, exactly: bool = False) -> None:
+        """Builds on the trainable variables of the model that was compiled with it, if they are not those listed.
+
+        Variables that belong to no model, such as a custom step may train, stay listed unless `exactly`.
+        """
         model = self.link.model
         if model is not None and self.link.compiled() and self.owner.built:
             variables = model.trainable_variables
             if list(map(id, variables)) != list(map(id, self.listed_variables())):
+                self.roster.set_aside_all_but(variables, exactly)
                 self.owner.build(variables)
             self.link.tell_wrapper(variables)
 

@@ -1,14 +1,20 @@
-"""Lets one thread at a time plan, trace or eagerly run a step."""
+"""Keeps a step whole: one thread at a time plans, traces or eagerly runs one, and signals wait for its end."""
 
+import contextlib
 import functools
 import os
+import signal
 import threading
+from collections.abc import Iterator
 from typing import Any, cast
 
 from keras_optx.backends.types import Function
 
 # One for the process and not for each optimizer, because optimizers can share variables.
 _lock = threading.RLock()
+
+# Those that stop a run, and whose handlers often save it.
+_STOPPING = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 def _renew_lock() -> None:
@@ -29,3 +35,27 @@ def exclusive(function: Function) -> Function:
             return function(*args, **kwargs)
 
     return cast(Function, run)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Puts off Ctrl-C until the end. A second one goes through, in case the step is compiling or stuck."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers: dict[int, Any] = {n: h for n in _STOPPING if is_main and callable(h := signal.getsignal(n))}
+    waiting: dict[int, Any] = {}
+
+    def wait(number: int, frame: Any) -> None:
+        if number in waiting:
+            handlers[number](number, waiting.pop(number))
+        else:
+            waiting[number] = frame
+
+    try:
+        for number in handlers:
+            signal.signal(number, wait)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in waiting.items():
+            handlers[number](number, frame)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optx.backends import Rows, backend
+from keras_optx.backends import Rows, Tensor, backend
 from keras_optx.state.store import Entry
 
 # For each variable of a call.
@@ -24,9 +24,12 @@ def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tu
         # Sums, over replicas or over duplicate rows, are taken at full precision.
         is_half = dtype != entry.dtype and backend.is_dense(gradient, entry.dtype) and backend.replica_count() == 1
         try:
-            gradient = backend.gradient(gradient, entry.shape, entry.dtype if is_half else dtype, entry.name)
+            if entry.is_complex:
+                gradient = _as_pairs(gradient, entry)
+            else:
+                gradient = backend.gradient(gradient, entry.shape, entry.dtype if is_half else dtype, entry.name)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"The gradient of variable '{entry.name}' is not a tensor: {error}") from error
+            raise ValueError(f"The gradient of variable '{entry.name}' is not a tensor for it: {error}") from error
         if type(gradient) is Rows:
             _check_rows(gradient, entry)
             gradient = gradient if entry.needs.is_elementwise else backend.dense(gradient, entry.shape)
@@ -44,6 +47,30 @@ def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tu
         # Worded as Keras words it, so that users' warning filters still apply.
         warnings.warn(f"Gradients do not exist for variables {names}, so they are left as they are.", stacklevel=4)
     return gradients, tuple(kinds)
+
+
+def with_stand_ins(
+    gradients: Sequence[Any], kinds: Sequence[int], entries: Sequence[Entry]
+) -> tuple[list[Any], tuple[int, ...], Tensor]:
+    """Puts the variable itself where its gradient is `None`, and marks those, so that one plan serves every pattern.
+
+    A table stays out, since a dense stand-in would cost a pass over it.
+    """
+    given, filled, new_kinds, marks = iter(gradients), [], [], []
+    for kind, entry in zip(kinds, entries, strict=True):
+        stands_in = kind == ABSENT and not entry.has_been_sparse
+        if stands_in or kind != ABSENT:
+            filled.append(backend.read(entry.weight) if stands_in else next(given))
+            marks.append(stands_in)
+        new_kinds.append((DENSE if entry.dtype == entry.arithmetic_dtype else HALF) if stands_in else kind)
+    return filled, tuple(new_kinds), backend.constant(marks, backend.scalar_dtype)
+
+
+def _as_pairs(given: Any, entry: Entry) -> Any:
+    gradient = backend.gradient(given, entry.shape[:-1], backend.dtype_of(entry.variable), entry.name)
+    if type(gradient) is Rows:
+        return Rows(gradient.indices, backend.as_pairs(gradient.values))
+    return backend.as_pairs(gradient)
 
 
 def _check_rows(gradient: Rows, entry: Entry) -> None:

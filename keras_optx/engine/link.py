@@ -31,13 +31,15 @@ class ModelLink:
     def bind(self, model: keras.Model) -> None:
         self._model = weakref.ref(model)
         if keras_internals.is_stock_loss_scaling(wrapper := self.compiled()):
-            keras_internals.load_scale_alone(wrapper)
+            keras_internals.keep_scale_alone(wrapper)
 
     def look(self) -> Callers:
         """Who is calling. A model that is, and was compiled with the optimizer, becomes the linked one."""
         callers = keras_internals.find_callers(self._optimizer)
         if callers.model is not None:
             self.bind(callers.model)
+        elif keras_internals.unwrap(callers.stock_loss_scaling) is self._optimizer:
+            keras_internals.keep_scale_alone(callers.stock_loss_scaling)
         return callers
 
     def compiled(self) -> keras.optimizers.Optimizer | None:

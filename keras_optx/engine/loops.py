@@ -9,6 +9,7 @@ from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.roster import as_list
 from keras_optx.state import counters
+from keras_optx.state.table import unless_zeros
 
 
 class Stepping(Protocol):
@@ -56,5 +57,8 @@ def stateless_apply(
             )
     with keras.StatelessScope([*zip(variables, values, strict=True), *zip(own, state, strict=True)]):
         counters.push_views(own)
+        if engine.link.look().model is None:  # A loop of the user's own may have zeroed the whole state.
+            table = engine.store.table
+            table.assign(unless_zeros(table.value, backend.constant(engine.table.values, table.dtype)))
         optimizer.apply(gradients, variables)
         return [variable.value for variable in variables], [counters.current_value(variable) for variable in own]

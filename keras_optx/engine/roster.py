@@ -1,12 +1,13 @@
 """Which variables an optimizer trains, in which group, and with which slots."""
 
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_optx.backends import Remote, Variable, backend
+from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.link import ModelLink
 from keras_optx.engine.traces import Traces
 from keras_optx.ir.slots import SlotSpec
@@ -64,18 +65,22 @@ class Roster:
         self.exclusions = Exclusions()
         self.frozen_when_built: set[Any] = set()
         self.enrolments = 0
+        self.dropped_slots = 0
 
+    @exclusive
     def enrol(self, variables: Sequence[Variable]) -> list[Entry]:
         """The entries of `variables`. New ones get their state; a full list sets the order."""
         checked_variables(variables)
         store = self._store
         if new := Candidates([variable for variable in variables if store.find(variable) is None]):
             _check_count(len(store.entries) + len(new))
+            weights = self.model_weights()
             if not store.entries:
-                self._meet(new)
+                self._meet(new, weights)
             places = zip(new.variables, self._groups.numbers_of(new), self.exclusions.matches(new), strict=True)
             first = len(store.entries)
             added = [Entry(v, first + i, group, not excluded) for i, (v, group, excluded) in enumerate(places)]
+            _note_owned(added, weights)
             store.add(added)
             try:
                 self._allocate(added)
@@ -91,8 +96,15 @@ class Roster:
         self._link.look()
         return None if (model := self._link.model) is None else Candidates(model.weights)
 
-    def _meet(self, variables: Candidates) -> None:
-        weights, records = self.model_weights(), self._groups.records()
+    def set_aside_all_but(self, variables: Sequence[Variable], with_ownerless: bool) -> None:
+        """Takes the others off the list until they are trained again. They keep their state."""
+        kept = set(map(backend.identity, variables))
+        _note_owned(self._store.entries.values(), self.model_weights())
+        for key, entry in self._store.entries.items():
+            entry.is_set_aside = key not in kept and (entry.had_model or with_ownerless)
+
+    def _meet(self, variables: Candidates, weights: Candidates | None) -> None:
+        records = self._groups.records()
         for selection in (self.exclusions.selection, *(record.selection for record in records)):
             selection.restore(variables, weights)
         of_model = weights.variables if weights else []
@@ -121,11 +133,14 @@ class Roster:
             raise
         for entry, number in moved.items():
             entry.group = number
+        self._store.regroup()
         return group
 
-    def variant(self, entry: Entry, sparse: bool = False, half_gradient: bool = False) -> Variant:
+    def variant(
+        self, entry: Entry, sparse: bool = False, half_gradient: bool = False, may_be_absent: bool = False
+    ) -> Variant:
         overwritten = getattr(entry.variable, "overwrite_with_gradient", False)
-        key = (entry.group, entry.options, entry.dtype, entry.decays, overwritten, sparse, half_gradient)
+        key = (entry.group, entry.options, entry.dtype, entry.decays, overwritten, sparse, half_gradient, may_be_absent)
         if key not in self._variants:
             structure = self._settings.structure(entry.group, sparse)
             off = (structure.off - self._pooled_in_use) | (frozenset() if entry.decays else DECAYS)
@@ -143,7 +158,10 @@ class Roster:
         if groups is None:
             self.forget_variants()
         self._variants = {}
-        self._allocate([entry for entry in self._store.entries.values() if groups is None or entry.group in groups])
+        by_group = self._store.by_group
+        self._allocate(
+            [entry for group in (by_group if groups is None else groups) for entry in by_group.get(group, ())]
+        )
 
     def needs(self, entry: Entry) -> Needs:
         """What the settings call for."""
@@ -157,7 +175,7 @@ class Roster:
 
     def start_of(self, entry: Entry, spec: SlotSpec) -> float | Variable:
         if spec.copies_weight:
-            return entry.variable
+            return entry.weight
         return self._settings.get(entry.group, spec.initial_setting) if spec.initial_setting else spec.initial
 
     def _allocate(self, entries: Sequence[Entry]) -> None:
@@ -166,14 +184,23 @@ class Roster:
         for entry, own in zip(entries, needs, strict=True):
             if isinstance(entry.variable, Remote):
                 _check_remote(entry, own)
+            if entry.is_complex and not own.is_elementwise:
+                raise NotImplementedError(
+                    f"Variable '{entry.name}' is complex, and only elementwise rules train those."
+                )
         for entry, own in zip(entries, needs, strict=True):
             for spec in own.slots:
                 if spec not in entry.slots:
                     in_other_type = next((old for old in entry.slots if old.name == spec.name), None)
                     start = entry.slots.pop(in_other_type) if in_other_type else self.start_of(entry, spec)
                     self._store.add_slot(entry, spec, start)
-            entry.needs = own
-        self._store.use_counters(set().union(*{entry.needs.counters for entry in self._store.entries.values()}))
+                    self.dropped_slots += in_other_type is not None
+        self._store.set_needs(entries, needs)
+
+
+def _note_owned(entries: Iterable[Entry], weights: Candidates | None) -> None:
+    for entry in entries:
+        entry.had_model |= weights is not None and backend.identity(entry.variable) in weights.position_of
 
 
 def _check_count(variables: int) -> None:

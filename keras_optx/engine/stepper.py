@@ -1,4 +1,4 @@
-"""Runs steps: checks a call, finds or makes its plan, and feeds that."""
+"""Runs steps: checks a call, and feeds its plan."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,15 +7,13 @@ from keras_optx import lowering
 from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine import gradients
 from keras_optx.engine.engine import Engine
-from keras_optx.engine.exclusive import exclusive
+from keras_optx.engine.exclusive import exclusive, uninterrupted
+from keras_optx.engine.planner import Call, Planner
 from keras_optx.engine.roster import as_list
 from keras_optx.settings import DEFAULT, hyperparameters
 from keras_optx.state.slots import ACCUMULATOR, UPDATES
 from keras_optx.state.store import Entry
-from keras_optx.step.plan import Action, Member, Plan
-from keras_optx.step.scalars import Sources
-
-_MAX_PLANS = 32
+from keras_optx.step.plan import Action, Plan
 
 
 class Gathered(NamedTuple):
@@ -28,8 +26,7 @@ class Gathered(NamedTuple):
 class Stepper:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._planned_revision = engine.revision
+        self._planner = Planner(engine)
         self._last_call: tuple[Sequence[Variable], tuple[Entry, ...], int] = ((), (), 0)
         self.lowering_name: str | None = None
         self.calls = 0
@@ -57,7 +54,7 @@ class Stepper:
         if not owner.built or not all(map(engine.store.find, variables)):
             backend.check_context(engine.iterations, list(filter(backend.is_variable, variables)))
             backend.once(lambda: owner.build(variables))
-        entries = engine.enrol(variables)
+        entries = tuple(engine.roster.enrol(variables))
         self._last_call = variables, entries, engine.roster.enrolments
         return entries
 
@@ -83,7 +80,7 @@ class Stepper:
         if backend.replica_count() == 1:
             return backend.together(lambda own: then(Gathered(action, entries, own, kinds)), checked)
         self._check_loss_scaling()
-        variables = [entry.variable for entry, kind in zip(entries, kinds, strict=True) if kind != gradients.ABSENT]
+        variables = [entry.weight for entry, kind in zip(entries, kinds, strict=True) if kind != gradients.ABSENT]
 
         def sum_and_go_on(each: list[Any]) -> None:
             totals = backend.summed(each, variables[: len(each)], with_mirrored=not accumulates)
@@ -93,67 +90,37 @@ class Stepper:
 
     @exclusive
     def run(self, gathered: Gathered, unscale: Tensor = None) -> None:
-        engine, (_, entries, checked, _) = self._engine, gathered
-        plan = self._plan_for(gathered, is_scaled=unscale is not None)
+        engine, (action, entries, checked, kinds) = self._engine, gathered
         scheduled = [hyperparameters.evaluate(value, engine.iterations) for value in engine.schedules.values]
+        trace = backend.current_trace([engine.iterations.value, *checked[:1]])
+        has_stand_ins = gradients.ABSENT in kinds and trace is None and lowering.compiles_each_plan()
+        if has_stand_ins:
+            checked, kinds, marks = gradients.with_stand_ins(checked, kinds, entries)
+            scheduled.append(marks)
         if unscale is not None:
             scheduled.append(unscale)
-        if (trace := backend.current_trace([engine.iterations.value, *checked[:1]])) is not None:
+        call = Call(action, entries, kinds, unscale is not None, has_stand_ins)
+        plan = self._planner.plan_for(call)
+        while (admitted := plan.admit(checked, scheduled)) is None:
+            plan = self._planner.plan_for(call._replace(obstacle="the step has a tensor that is not plain memory"))
+        if trace is not None:
             self._record(trace, plan)
-        constrained = [e for e in plan.moved if e.variable.constraint is not None]
+        with uninterrupted():
+            self._take_step(plan, admitted, scheduled)
+            if (period := engine.settings["broadcast_every"]) and plan.updates:
+                self._broadcast_if_due(period, entries)
+            self.calls += 1
+            self.lowering_name = plan.lowering_name
+
+    def _take_step(self, plan: Plan, admitted: list[Any], scheduled: list[Tensor]) -> None:
+        constrained = [entry for entry in plan.moved if entry.variable.constraint is not None]
         counts = self._counts(constrained) if constrained and plan.may_hold_back else None
-        plan.run(checked, scheduled)
+        for entry in plan.complex:
+            backend.write(entry.weight, backend.as_pairs(backend.read(entry.variable)))
+        plan.run(admitted, scheduled)
+        for entry in plan.complex:
+            backend.write(entry.variable, backend.as_complex(backend.read(entry.weight)))
         self._constrain(constrained, counts)
-        if (period := engine.settings["broadcast_every"]) and plan.updates:
-            self._broadcast_if_due(period, entries)
-        self.calls += 1
-        self.lowering_name = plan.lowering_name
-
-    def _plan_for(self, gathered: Gathered, is_scaled: bool) -> Plan:
-        action, entries, _, kinds = gathered
-        if self._planned_revision != self._engine.revision:
-            self._plans, self._planned_revision = {}, self._engine.revision
-        copies = tuple(map(id, backend.copies(self._engine.iterations)))
-        key = (action, entries, kinds, is_scaled, lowering.situation(), copies)
-        plan = self._plans.pop(key, None) or self._plan(action, entries, kinds, is_scaled)
-        self._plans[key] = plan
-        if len(self._plans) > _MAX_PLANS:
-            del self._plans[next(iter(self._plans))]
-        return plan
-
-    def _plan(self, action: Action, entries: Sequence[Entry], kinds: Sequence[int], is_scaled: bool) -> Plan:
-        engine, variant = self._engine, self._engine.roster.variant
-        backend.check_context(engine.iterations, [entry.variable for entry in entries])
-        members = [
-            Member(entry, variant(entry, kind == gradients.SPARSE, kind == gradients.HALF))
-            for entry, kind in zip(entries, kinds, strict=True)
-            if kind != gradients.ABSENT
-        ]
-        for entry, own in members:
-            if own.sparse and not entry.has_been_sparse:
-                entry.has_been_sparse, self._plans = True, {}
-        present = {entry for entry, _ in members}
-        others = engine.store.listed() if action is Action.APPLY and engine.micro_batches > 1 else ()
-        absent = [Member(entry, variant(entry)) for entry in others if entry not in present]
-        if action in (Action.APPLY, Action.ACCUMULATE):
-            self._warn_of_slow_paths(members)
-        sources = Sources(
-            engine.store,
-            engine.table.keys,
-            engine.schedules,
-            engine.iterations,
-            engine.rate_variable,
-            micro_batches=engine.micro_batches,
-            seed=engine.settings["seed"],
-            unscale=None if is_scaled else 1 / (engine.settings["loss_scale_factor"] or 1),
-        )
-        involved = [entry for entry, _ in (*members, *absent)]
-        variables = engine.variables_of(involved)
-        return lowering.lower(
-            lambda chosen: Plan(action, members, absent, engine.formulas, sources, chosen, variables),
-            [entry.variable for entry in involved],
-            home=engine.iterations,
-        )
 
     def _broadcast_if_due(self, period: int, entries: Sequence[Entry]) -> None:
         if backend.replica_count() > 1:
@@ -175,30 +142,11 @@ class Stepper:
         moves = None if counts_before is None else backend.unstack(self._counts(entries) - counts_before)
         for i, entry in enumerate(entries):
             variable: Variable = entry.variable
-            value = backend.gradient(variable.constraint(variable), entry.shape, entry.dtype, entry.name)
+            shape, dtype = tuple(variable.shape), backend.dtype_of(variable)
+            value = backend.gradient(variable.constraint(variable), shape, dtype, entry.name)
             if moves is not None:
                 value = backend.apply("where", moves[i], value, backend.read(variable))
             backend.write(variable, value)
-
-    def _warn_of_slow_paths(self, members: Sequence[Member]) -> None:
-        engine = self._engine
-        for entry, variant in members:
-            if entry.group != DEFAULT and engine.settings.groups[entry.group].get("lazy") and not variant.sparse:
-                cause = (
-                    "a regularizer or a dense use" if backend.has_sparse_gradients else "JAX has no sparse gradients"
-                )
-                cause = cause if entry.needs.is_elementwise else "a rule that takes whole tensors"
-                engine.warn_once(
-                    ("dense", entry.group),
-                    f"Variable '{entry.name}' is in a lazy group, but its gradient is dense, so every row is "
-                    f"updated. The likely cause: {cause}.",
-                )
-        if any(variant.sparse for _, variant in members) and engine.link.look().stock_loss_scaling:
-            engine.warn_once(
-                "loss scaling",
-                "Keras's LossScaleOptimizer builds a mask as large as the table to check a sparse gradient. "
-                "Pass `keras_optx.LossScaleOptimizer(optimizer)` to `compile`, which checks the given rows alone.",
-            )
 
     def _check_loss_scaling(self) -> None:
         if self._engine.link.look().stock_loss_scaling:

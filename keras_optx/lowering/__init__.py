@@ -20,6 +20,7 @@ __all__ = [
     "Runner",
     "Target",
     "Visit",
+    "compiles_each_plan",
     "evaluate_uniform",
     "load_ops",
     "lower",
@@ -84,23 +85,38 @@ def situation() -> tuple[str, str | None]:
     return current_mode(), native.obstacle_in_context() if native else f"there is none for {backend.name}"
 
 
-def lower(build: Callable[[Lowering], Lowered], variables: Sequence[Variable], home: Variable = None) -> Lowered:
-    """Calls `build` with the best lowering that works for `variables` here. `home` is where the step counts."""
-    held: dict[Hashable, list[Variable]] = {}
+def compiles_each_plan() -> bool:
+    """Whether an eager step for another set of variables would have to go through XLA's compiler."""
+    mode, obstacle = situation()
+    is_portable = mode == "portable" or obstacle or _failed_devices
+    return bool(is_portable) and backend.portable_name == "xla" and backend.replica_count() == 1
+
+
+def lower(
+    build: Callable[[Lowering], Lowered],
+    variables: Sequence[Variable],
+    home: Variable = None,
+    obstacle: str | None = None,
+) -> Lowered:
+    """Calls `build` with the best lowering that works for `variables` here.
+
+    `home` is where the step counts. `obstacle` is what the caller knows to rule out the native lowering.
+    """
+    by_site: dict[Hashable, list[Variable]] = {}
     for copy in (copy for variable in variables for copy in backend.copies(variable)):
-        held.setdefault(backend.site(copy), []).append(copy)
-    remote = {site: copies[0].lowering() for site, copies in held.items() if isinstance(copies[0], Remote)}
-    local = [site for site in held if site not in remote]
-    sites = {*held, *(map(backend.site, backend.copies(home)) if home is not None else ())}
+        by_site.setdefault(backend.site(copy), []).append(copy)
+    remote = {site: copies[0].lowering() for site, copies in by_site.items() if isinstance(copies[0], Remote)}
+    local = [site for site in by_site if site not in remote]
+    sites = {*by_site, *(map(backend.site, backend.copies(home)) if home is not None else ())}
     is_spread = len(sites) > 1 or bool(remote) or backend.replica_count() > 1
 
     def build_with(lowerings: Sequence[Lowering]) -> Lowered:
         return build(Spread(dict(zip(local, lowerings, strict=True)) | remote) if is_spread else lowerings[0])
 
-    mode, obstacle = situation()
-    devices = [None] if obstacle or mode == "portable" else [native_class().placement(held[site]) for site in local]
+    mode, obstacle = current_mode(), obstacle or situation()[1]
+    devices = [None] if obstacle or mode == "portable" else [native_class().placement(by_site[site]) for site in local]
     if mode == "native" and None in devices:
-        obstacle = obstacle or "the variables are not all on one CPU or one CUDA GPU"
+        obstacle = obstacle or "the variables are not all plain tensors on one CPU or one CUDA GPU"
         raise NativeUnavailableError(f"The native lowering was asked for, but {obstacle}.")
     if mode == "native" or not {None, *_failed_devices} & set(devices):
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from keras_optx.backends import Tensor, Variable
+from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.backends.types import StepFunction
 from keras_optx.ir.program import Program
 
@@ -63,6 +63,10 @@ class Lowering(abc.ABC):
     @abc.abstractmethod
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
         """Gives the gradients in the form that runners take. What is in the scope waits for their checks."""
+
+    def admit(self, gradients: list[Any], scalars: Sequence[Tensor], variables: Sequence[Variable]) -> list[Any] | None:
+        """Comes before each step. Gives gradients that writing `variables` leaves alone, or `None` if it cannot run."""
+        return backend.apart_from(gradients, variables)
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
         return step

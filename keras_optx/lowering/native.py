@@ -12,6 +12,7 @@ from keras_optx.native.cache import Library
 
 class NativeLowering(Lowering):
     is_native = True
+    has_portable_jobs = False
     remark = ""  # For `python -m keras_optx info`.
 
     @staticmethod
@@ -37,4 +38,5 @@ class NativeLowering(Lowering):
     def lower_elementwise(self, job: Job) -> Runner: ...
 
     def lower(self, job: Job) -> Runner:
+        self.has_portable_jobs |= bool(job.program.functions)
         return PortableJobs().lower(job) if job.program.functions else self.lower_elementwise(job)

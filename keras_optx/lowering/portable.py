@@ -15,7 +15,8 @@ from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 
 
 class PortableLowering(Lowering):
-    name = backend.portable_name
+    def __init__(self) -> None:
+        self.name = backend.portable_name
 
     def lower(self, job: Job) -> Runner:
         return functools.partial(_run, job)
@@ -35,7 +36,8 @@ class PortableLowering(Lowering):
 class PortableJobs(Lowering):
     """Compiles each job apart: for a step that spans devices, as no XLA program can, or is otherwise native."""
 
-    name = backend.portable_name
+    def __init__(self) -> None:
+        self.name = backend.portable_name
 
     def lower(self, job: Job) -> Runner:
         whole = PortableLowering()

@@ -34,7 +34,8 @@ class TensorFlowLowering(NativeLowering):
         self._architectures = set(gpus.values())
         if gpus:
             setup = [*gpus, tf_library.library().key.hex()]
-            gpu_verdict.require("tensorflow", f"gpu:{spec.device_index}", min(self._architectures), setup)
+            index = spec.device_index or 0
+            gpu_verdict.require("tensorflow", f"gpu:{index}", cuda_ordinal(index), min(self._architectures), setup)
 
     @staticmethod
     def obstacle_in_context() -> str | None:
@@ -113,6 +114,13 @@ def sort_rows(indices: Tensor) -> Tensor:
     indices = tf.clip_by_value(indices, -1, 1 << 62)
     positions = tf.cast(tf.argsort(indices, stable=True), tf.int64)
     return tf.stack([tf.gather(indices, positions), positions])
+
+
+def cuda_ordinal(index: int) -> int:
+    """Of a logical GPU, which `set_visible_devices` renumbers, and of which one card can hold several."""
+    cards = tf.config.get_visible_devices("GPU")
+    logical = [card for card in cards for _ in tf.config.get_logical_device_configuration(card) or [None]]
+    return int(logical[min(index, len(logical) - 1)].name.rpartition(":")[2])  # Another host may have more.
 
 
 @functools.cache

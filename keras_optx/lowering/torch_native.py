@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import operator
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -14,14 +13,12 @@ from typing import Any
 
 import torch
 
-from keras_optx.backends import Rows, Tensor, Variable, keras_internals
+from keras_optx.backends import Rows, Tensor, Variable, backend, keras_internals, torch_memory
 from keras_optx.ir.program import Program
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
 from keras_optx.lowering.native import NativeLowering
+from keras_optx.lowering.torch_gate import Gate, lie_flat_on
 from keras_optx.native import gpu_verdict, host_library, kernels
-
-_IMPORTED_IN = os.getpid()
-_DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
 
 
 class TorchLowering(NativeLowering):
@@ -31,6 +28,7 @@ class TorchLowering(NativeLowering):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.gate = Gate(device)
         self._library = host_library.load()
 
     @staticmethod
@@ -41,11 +39,9 @@ class TorchLowering(NativeLowering):
     def placement(variables: Sequence[Variable]) -> Any:
         """The one device that holds the variables as plain tensors, if it has a native lowering."""
         tensors = [variable.value for variable in variables]
-        devices = {tensor.device for tensor in tensors}
-        are_plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout is torch.strided for t in tensors)
-        device = devices.pop()
+        device, *others = {tensor.device for tensor in tensors}
         is_known = device.type == "cpu" or (device.type == "cuda" and torch.version.cuda)
-        return device if are_plain and is_known and not devices else None
+        return device if is_known and not others and torch_memory.are_plain(tensors, device) else None
 
     @classmethod
     def on(cls, device: torch.device) -> "TorchLowering":
@@ -55,8 +51,12 @@ class TorchLowering(NativeLowering):
         self.prepare(job.program)
         return _Runner(job, self)
 
+    def admit(self, gradients: list[Any], scalars: Sequence[Tensor], variables: Sequence[Variable]) -> list[Any] | None:
+        admitted = self.gate.admit(gradients, scalars)
+        return super().admit(admitted, scalars, variables) if admitted and self.has_portable_jobs else admitted
+
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
-        if Rows not in map(type, gradients) and _lie_flat_on(self.device, gradients):
+        if Rows not in map(type, gradients) and lie_flat_on(self.device, gradients):
             return contextlib.nullcontext(list(gradients))
         checked = []
         for gradient, target in zip(gradients, targets, strict=True):
@@ -98,7 +98,7 @@ class CpuLowering(TorchLowering):
 
     def run(self, call: host_library.Call) -> None:
         # OpenMP's threads do not survive a fork, and it would wait for them for ever.
-        parallel = _openmp_parallel() if os.getpid() == _IMPORTED_IN else None
+        parallel = _openmp_parallel() if os.getpid() == torch_memory.IMPORTED_IN else None
         _check(call, self._library.optx_run_on_cpu(call, torch.get_num_threads(), parallel))
 
 
@@ -110,7 +110,7 @@ class CudaLowering(TorchLowering):
         self._workspace_bytes = 0
         model, self._architecture = self._describe_device()
         setup = [model, torch.__version__, host_library.library().key.hex()]
-        gpu_verdict.require("torch", str(device), self._architecture, setup)
+        gpu_verdict.require("torch", str(device), device.index or 0, self._architecture, setup)
 
     def _describe_device(self) -> tuple[str, int]:
         properties = torch.cuda.get_device_properties(self.device)
@@ -141,28 +141,31 @@ class _Runner:
         program = job.program
         self._job = job
         self._lowering = lowering
-        self._dtypes = [getattr(torch, dtype) for dtype in program.storage] * len(job.columns)
-        self._variables = [column for columns in job.columns for column in columns]
-        self._counts = [math.prod(variable.shape) for variable in self._variables]
+        self._columns = lowering.gate.columns(job)
         written = {column for column, _ in program.writes}
-        self._written = [i for i in range(len(self._variables)) if i % len(program.per_row) in written]
+        self._written = [
+            i for i in range(len(job.columns) * len(program.per_row)) if i % len(program.per_row) in written
+        ]
         shapes = [tuple(columns[0].shape) for columns in job.columns]
         self._sizes = [size for shape in shapes for size in (math.prod(shape[:1]), math.prod(shape[1:]), 0)]
         self._header = (kernels.kernel_address(program), list(Visit).index(job.visit), job.mark_column, job.first)
 
     def __call__(self, gradients: Sequence[Any], scalars: Sequence[Tensor]) -> Sequence[Tensor]:
         job, device = self._job, self._lowering.device
-        tensors = keras_internals.tensors_of(self._variables)
-        columns = self._contiguous(tensors)
+        tensors = self._columns.tensors
+        assert tensors, "The gate has not admitted them."
+        columns = tensors if self._columns.lie_flat else [tensor.contiguous() for tensor in tensors]
         sizes, orders = list(self._sizes), []
         if not job.program.reads_gradient:
             gradients = []
         elif job.visit in (Visit.LISTED, Visit.PADDED):
             orders, gradients = [g.order for g in gradients], [g.values for g in gradients]
             sizes[2::3] = map(len, gradients)
-        scalars = [scalar.to(device, torch.float64).contiguous() for scalar in scalars]
+        scalars = scalars if lie_flat_on(device, scalars) else [scalar.to(device).contiguous() for scalar in scalars]
+        scalars = [backend.cast(scalar, "float64") for scalar in scalars]
         norms = torch.empty((len(job.program.norms), len(job.columns)), dtype=torch.float64, device=device)
-        lists = [sizes, *(map(torch.Tensor.data_ptr, group) for group in (columns, gradients, orders, scalars))]
+        own = self._columns.addresses if columns is tensors else map(torch.Tensor.data_ptr, columns)
+        lists = [sizes, own, *(map(torch.Tensor.data_ptr, group) for group in (gradients, orders, scalars))]
         arrays = [array.array("Q", values) for values in (*lists, (scalar.dim() for scalar in scalars))]
         addresses = (values.buffer_info()[0] if values else None for values in arrays)
         self._lowering.run(host_library.Call(*self._header, len(job.columns), *addresses, norms.data_ptr()))
@@ -173,26 +176,6 @@ class _Runner:
         # So that autograd notices if a saved tensor has been overwritten.
         torch.autograd.graph.increment_version([tensors[i] for i in self._written])
         return norms.unbind() if job.program.norms else ()
-
-    def _contiguous(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Anyone can replace a parameter's data, so what the kernel relies on is checked on every step."""
-        dtypes, device = self._dtypes, self._lowering.device
-        is_as_built = list(map(torch.Tensor.numel, tensors)) == self._counts and list(map(_DTYPE, tensors)) == dtypes
-        if is_as_built and _lie_flat_on(device, tensors):
-            return tensors
-        for tensor, count, dtype, variable in zip(tensors, self._counts, dtypes, self._variables, strict=True):
-            if tensor.numel() != count or tensor.dtype is not dtype or tensor.device != device:
-                raise ValueError(
-                    f"Variable '{variable.path}' now holds {tensor.dtype} of shape {tuple(tensor.shape)} on "
-                    f"{tensor.device}, and the optimizer was built for {dtype} of shape {tuple(variable.shape)} "
-                    f"on {device}."
-                )
-        return [tensor.contiguous() for tensor in tensors]
-
-
-def _lie_flat_on(device: torch.device, tensors: Sequence[Tensor]) -> bool:
-    # With `map`, because on a GPU a Python loop over the tensors takes longer than the step.
-    return all(map(torch.Tensor.is_contiguous, tensors)) and set(map(_DEVICE, tensors)) <= {device}
 
 
 def _check(call: host_library.Call, result: int) -> int:

@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import json
+import math
 import reprlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from keras.backend import standardize_dtype
@@ -14,7 +15,7 @@ from keras_optx.ir.slots import COUNT, SlotSpec
 from keras_optx.settings.hyperparameters import as_float
 from keras_optx.state import blocks
 from keras_optx.state.slots import ACCUMULATOR, PENDING, TOUCHED
-from keras_optx.state.store import TALLIES, Entry
+from keras_optx.state.store import TALLIES, Entry, Needs
 
 State = Mapping[str, Any]
 
@@ -57,12 +58,23 @@ def _plain_value(value: Any) -> bool:
     return is_texts or isinstance(value, bool | str) or _number_or_none(value)
 
 
+def holds_numbers(array: np.ndarray | blocks.Blocks) -> bool:
+    return array.dtype.kind in "fiub" or array.dtype.name == "bfloat16"
+
+
 def _array_of_numbers(value: Any) -> bool:
-    dtype = value.dtype if isinstance(value, blocks.Blocks) else np.asarray(value).dtype
-    return value is None or dtype.kind in "fiub" or dtype.name == "bfloat16"
+    return value is None or holds_numbers(value if isinstance(value, blocks.Blocks) else np.asarray(value))
 
 
 # A list stands for any number of its one item, a tuple for exactly its items, and the key `str` for any names.
+_RECORD = {
+    "path": _text,
+    "shape": [_number],
+    "dtype": _text,
+    "counts": {str: _number},
+    "slots": {str: _array_of_numbers},
+}
+_LATER_PARTS = {"frozen": [_RECORD], "model": _number_or_none, "arrivals": _count}  # Release 0.1.0 wrote none.
 _FORM = {
     "class_name": _text,
     "iterations": _count,
@@ -72,16 +84,31 @@ _FORM = {
     "hyperparameters": [{str: _plain_value}],
     "changed": [(_count, _text)],
     "stats": {**dict.fromkeys(TALLIES, _count), "grad_norm": _number, "last_rate": _number},
-    "variables": [
-        {"path": _text, "shape": [_number], "dtype": _text, "counts": {str: _number}, "slots": {str: _array_of_numbers}}
-    ],
+    "variables": [_RECORD],
     "extras": {str: _array_of_numbers},
 }
 
 
 def check_form(state: Any) -> None:
     """All that can be checked without knowing the optimizer."""
-    _match(state, _FORM, "state")
+    _match(state, _FORM | {key: form for key, form in _LATER_PARTS.items() if key in state}, "state")
+    for record in (*state["variables"], *state.get("frozen", ())):
+        if record.get("position") is not None:
+            _match(record["position"], _count, f"the position of '{record['path']}'")
+
+
+def check_complete(state: State) -> None:
+    """For state that a caller hands over. A file's rate loads whatever it is, so that the model does."""
+    check_rate(state["learning_rate"])
+    holders = [(f"'{r['path']}'", r["slots"]) for r in (*state["variables"], *state.get("frozen", ()))]
+    for owner, arrays in [*holders, ("the optimizer's own variables", state["extras"])]:
+        if missing := [name for name, array in arrays.items() if array is None]:
+            raise ValueError(f"The saved `{missing[0]}` of {owner} must be an array. Received: None")
+
+
+def check_rate(rate: Any) -> None:
+    if rate is not None and not 0 <= float(rate) < math.inf:
+        raise ValueError(f"The saved `learning_rate` must be in the range [0, inf). Received: {rate}")
 
 
 def _match(value: Any, form: Any, place: str) -> None:
@@ -104,16 +131,23 @@ def _match(value: Any, form: Any, place: str) -> None:
         _match(value[key], own, f"{place}[{key!r}]")
 
 
+def has_form_of(saved: State, entry: Entry) -> bool:
+    return (tuple(saved["shape"]), saved["dtype"]) == (entry.shape, entry.dtype)
+
+
 def check_listing(saved: Sequence[State], entries: Sequence[Entry]) -> None:
     for position, (theirs, entry) in enumerate(zip(saved, entries, strict=False)):
-        if (tuple(theirs["shape"]), theirs["dtype"]) != (entry.shape, entry.dtype):
+        if not has_form_of(theirs, entry):
             raise ValueError(
                 f"Variable {position} of the saved state is '{theirs['path']}', {theirs['dtype']} of shape "
                 f"{tuple(theirs['shape'])}, but the optimizer's is '{entry.name}', {entry.dtype} of shape "
                 f"{entry.shape}.{_difference(saved, entries)}"
             )
-    if len(saved) != len(entries):
-        raise ValueError(f"The saved state does not fit.{_difference(saved, entries)}")
+
+
+def refuse_listing(saved: Sequence[State], entries: Sequence[Entry]) -> NoReturn:
+    check_listing(saved, entries)
+    raise ValueError(f"The saved state does not fit.{_difference(saved, entries) or ' Other layers are frozen.'}")
 
 
 def _difference(saved: Sequence[State], entries: Sequence[Entry]) -> str:
@@ -134,17 +168,19 @@ def check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
         raise ValueError(f"The saved {name} must have shape {shape}. Its shape is {np.shape(value)}.")
 
 
-def check_variable(saved: State, entry: Entry, slots: Sequence[SlotSpec], counters: Collection[SlotSpec]) -> None:
+def check_variable(saved: State, entry: Entry, needs: Needs, counters: Collection[SlotSpec], is_whole: bool) -> None:
+    """A frozen variable's record need not be whole, since the settings may have changed while it was parked."""
     # State from before the first `accumulate` has no accumulators, which is to say empty ones.
     optional = {ACCUMULATOR.name, TOUCHED.name} if PENDING in counters else set()
-    names = {spec.name for spec in slots}
-    if not names - optional <= saved["slots"].keys() <= names:
+    names = {spec.name for spec in needs.slots}
+    if is_whole and not names - optional <= saved["slots"].keys() <= names:
         raise ValueError(
             f"The saved state has the slots {sorted(saved['slots'])} for variable '{entry.name}', "
             f"and this optimizer has {sorted(names)}."
         )
-    for spec in slots:
+    for spec in needs.slots:
         check_array(saved["slots"].get(spec.name), entry.shape_of(spec), f"`{spec.name}` of '{entry.name}'")
     for spec in counters:
-        count = saved["counts"].get(spec.name, 0 if spec.optional else None)
+        is_required = is_whole and spec in needs.counters and not spec.optional
+        count = saved["counts"].get(spec.name, None if is_required else 0)
         _match(count, _count if spec.dtype == COUNT else _number, f"`{spec.name}` of '{entry.name}'")

@@ -1,26 +1,50 @@
 """The optimizer as `tf.train.Checkpoint` and `tf.saved_model` see it."""
 
+import base64
+import io
 import json
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from keras_optx.backends import backend
 from keras_optx.backends.tensorflow import internals
 from keras_optx.engine.engine import Engine
-from keras_optx.saving.state import StateIO
+from keras_optx.saving import checks, records
+from keras_optx.saving.state import Loading, StateIO, map_arrays
 
 
 class _Header(tf.train.experimental.PythonState):
-    """All of the state but its arrays."""
+    """All of the state but the arrays that TensorFlow saves.
+
+    It holds the slots of frozen variables too, because a restored optimizer may have no variables to put them in.
+    """
 
     def __init__(self, state: StateIO) -> None:
         self._state = state
 
     def serialize(self) -> str:
-        return json.dumps(self._state.take(read=lambda variable: None))
+        state = self._state.take(read=lambda variable: variable)
+        frozen = [records.map_slots(record, _as_text) for record in state.get("frozen", ())]
+        # TensorFlow restores slots by their order in the list, so the counts must go by that too.
+        listed = [{**records.map_slots(record, lambda _: None), "position": None} for record in state["variables"]]
+        return json.dumps(state | {"variables": listed, "frozen": frozen, "extras": dict.fromkeys(state["extras"])})
 
     def deserialize(self, string_value: str) -> None:
-        self._state.restore(json.loads(string_value), strict=False)
+        with checks.reporting_damage():
+            state = map_arrays(json.loads(string_value), _from_text)
+        self._state.restore(state, Loading(is_strict=False))
+
+
+def _as_text(slot: Any) -> str:
+    array, file = backend.to_numpy(slot) if backend.is_variable(slot) else slot, io.BytesIO()
+    np.save(file, array.astype("float32") if array.dtype.name == "bfloat16" else array)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _from_text(text: str) -> np.ndarray:
+    return np.lib.format.read_array(io.BytesIO(base64.b64decode(text)))
 
 
 class Checkpointing:
@@ -32,6 +56,7 @@ class Checkpointing:
     def children(self, save_type: str) -> dict[str, Any]:
         if save_type == "savedmodel":  # It needs every variable that a traced step may have captured.
             return {f"variable_{i}": variable for i, variable in enumerate(self._engine.all_variables())}
+        self._engine.follow_model()
         return {"header": self._header, **self._arrays()}
 
     def restore_new_slots(self) -> None:

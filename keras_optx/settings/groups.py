@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-import keras
-
 from keras_optx.settings import hyperparameters
 from keras_optx.settings.selection import Candidates, Selection, path_of
 from keras_optx.settings.values import DEFAULT, FALL_BACK, Key, Settings
@@ -113,30 +111,6 @@ class Group:
 
     def _key(self, name: str) -> str:
         return self._record.keeper.settings.full_name(name) if self._record.keeper else name
-
-
-def layerwise_decay(layers: keras.Model | Sequence[Any], decay: float, **hyperparameters: Any) -> list[Group]:
-    """Groups in which each layer learns at `decay` times the rate of the one above it.
-
-    Args:
-        layers: A built model, whose layers with weights are taken in order; or a list, from input to output,
-            of anything that `Group` takes. The last keeps the full rate.
-        decay: A number in (0, 1].
-        **hyperparameters: Set on every group.
-    """
-    decay = _DECAY.check(decay, "decay")
-    if isinstance(layers, keras.Model):
-        layers = [layer for layer in layers.layers if layer.weights]
-    if not isinstance(layers, list | tuple) or not layers:
-        raise ValueError(f"Argument `layers` must be a built model or a non-empty list. Received: {layers!r}")
-    top = hyperparameters.pop("lr_multiplier", 1.0)
-    return [
-        Group(layer, lr_multiplier=top * decay ** (len(layers) - 1 - depth), **hyperparameters)
-        for depth, layer in enumerate(layers)
-    ]
-
-
-_DECAY = hyperparameters.Number("(0, 1]", fixed=True)
 
 
 class Groups:

@@ -206,7 +206,10 @@ class LossScale(Setting):
     """A positive number, or `None`. `scale_loss` bakes it into the traced step."""
 
     def check(self, value: Any, name: str) -> float | None:
-        return None if value is None else Number("(0, inf)", fixed=True).check(value, name)
+        return None if value is None else LOSS_SCALES.check(value, name)
+
+
+LOSS_SCALES = Number("[1.2e-38, 8.5e37]", fixed=True)  # Where float32 holds both a scale and its reciprocal.
 
 
 def declared_settings(cls: type) -> dict[str, Setting]:
@@ -227,8 +230,9 @@ def completed(owner: str, specs: Mapping[str, Setting], given: Mapping[str, Any]
 
 
 def check_integer(value: Any, name: str, minimum: int, bits: int = 31) -> int:
-    number = as_float(value)
-    if number is None or not number.is_integer() or not minimum <= number < 2**bits:
+    is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    number = int(value) if is_whole else as_float(value)  # A float would round a large one.
+    if number is None or number % 1 != 0 or not minimum <= number < 2**bits:
         raise ValueError(
             f"Argument `{name}` must be an integer from {minimum} to 2**{bits} - 1. Received: {name}={value!r}"
         )

@@ -1,6 +1,7 @@
 """The hyperparameters as a step reads them: a table of numbers, and the schedules that stand in for some."""
 
 import enum
+import itertools
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from keras_optx.ir.expression import Complement
 from keras_optx.settings.hyperparameters import is_dynamic
-from keras_optx.settings.values import DEFAULT, Settings
+from keras_optx.settings.values import DEFAULT, FALL_BACK, Key, Settings
 
 
 class Rate(enum.Enum):
@@ -22,6 +23,17 @@ class Rate(enum.Enum):
     ROUNDED = enum.auto()
 
 
+class _Origin(enum.IntFlag):
+    """Where a group's value comes from, so that a table which is copied to another optimizer says what is state."""
+
+    ASSIGNED = enum.auto()
+    INHERITED = enum.auto()
+    DYNAMIC = enum.auto()
+
+
+_ORIGIN_BITS, _ORIGINS_PER_ROW = len(_Origin), 8  # That many fit in a float32.
+
+
 class Table:
     """Every number that a step may read, as `values[key, group]`. Dynamic values hold 0."""
 
@@ -29,6 +41,8 @@ class Table:
         self._settings = settings
         self._rate_dtype = rate_dtype
         self.keys: list[Hashable] = [*(key for name in settings.numbers for key in (name, Complement(name))), *Rate]
+        self._first_origins = len(self.keys)
+        self.keys += [(_Origin, first) for first in range(0, len(settings.numbers), _ORIGINS_PER_ROW)]
         self.values = np.zeros((len(self.keys), 0))
 
     def update(self, groups: Iterable[int]) -> None:
@@ -47,7 +61,51 @@ class Table:
             *(number for value in numbers.values() for number in (value, 1 - value)),
             not has_own_rate and not is_dynamic(settings["learning_rate"]),
             float(np.asarray(numbers["learning_rate"], self._rate_dtype)),
+            *self._origins(group),
         ]
+
+    def _origins(self, group: int) -> list[int]:
+        settings, rows = self._settings, [0] * (len(self.keys) - self._first_origins)
+        for i, name in enumerate(settings.numbers):
+            origin = _Origin.ASSIGNED.value * ((group, name) in settings.changed)
+            origin += _Origin.INHERITED.value * (name not in settings.groups[group])
+            origin = _Origin.DYNAMIC.value if is_dynamic(settings.groups[group].get(name)) else origin
+            rows[i // _ORIGINS_PER_ROW] |= origin << i % _ORIGINS_PER_ROW * _ORIGIN_BITS
+        return rows
+
+    def has_layout_of(self, values: np.ndarray) -> bool:
+        """A table of release 0.1.0 has no origins."""
+        return values.shape in (self.values.shape, self.values[: self._first_origins].shape)
+
+    def changes_to(self, values: np.ndarray) -> tuple[dict[Key, Any], set[Key]]:
+        """The changes that take over another table's assigned numbers and undo ours; and what is then assigned."""
+        if not self.has_layout_of(values):
+            raise ValueError(f"Its shape is {values.shape}, and the table's is {self.values.shape}.")
+        settings, changes, assigned = self._settings, {}, set(self._settings.changed)
+        origins, is_same = values[self._first_origins :], values == self.values[: len(values)].astype(values.dtype)
+        if not (np.isin(values[self.keys.index(Rate.FOLLOWS_VARIABLE)], (0, 1)).all() and (origins % 1 == 0).all()):
+            raise ValueError("It is no such table.")
+        groups = range(values.shape[1] if len(origins) else 0)
+        for (i, name), group in itertools.product(enumerate(settings.numbers), groups):
+            key, row = (group, name), int(origins[i // _ORIGINS_PER_ROW, group])
+            origin = _Origin((row >> i % _ORIGINS_PER_ROW * _ORIGIN_BITS) % (1 << _ORIGIN_BITS))
+            is_state = _Origin.ASSIGNED in origin or key in settings.changed
+            if is_state and _Origin.DYNAMIC not in origin and not is_dynamic(settings.groups[group].get(name)):
+                (assigned.add if _Origin.ASSIGNED in origin else assigned.discard)(key)
+                if _Origin.INHERITED in origin:
+                    changes[key] = FALL_BACK
+                else:
+                    own = settings.get(*key)
+                    is_own = is_same[2 * i : 2 * i + 2, group].all() and not is_dynamic(own)
+                    changes[key] = own if is_own else _as_written(*values[2 * i : 2 * i + 2, group])
+        return changes, assigned
+
+
+def _as_written(value: np.floating, complement: np.floating) -> float:
+    """The decimal that a float32 was rounded from. Near 1, the complement has more of its digits."""
+    if value.dtype == np.float64 or not abs(complement) < abs(value) < 2:
+        return float(str(value))
+    return round(1 - float(str(complement)), 15)
 
 
 class Schedules:
@@ -62,3 +120,4 @@ class Schedules:
                 if positions.setdefault(id(value), len(positions)) == len(self.values):
                     self.values.append(value)
                 self.groups.setdefault(name, {}).setdefault(positions[id(value)], []).append(group)
+        self.layout = repr(self.groups)  # A plan depends on this alone, not on which the values are.

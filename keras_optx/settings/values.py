@@ -85,9 +85,11 @@ class Settings:
             self.put(undoing)
 
     def reshapes(self, key: Key, new: Any) -> bool:
-        """False for the common change, from one ordinary number to another."""
-        spec, old = self.numbers.get(key[1]), self.get(*key)
-        return not spec or any(not isinstance(value, float) or spec.is_off(value) for value in (old, new))
+        """False for the common changes: from one ordinary number to another, and none at all."""
+        spec, old, new = self.numbers.get(key[1]), self.get(*key), self[key[1]] if new is FALL_BACK else new
+        if is_dynamic(old) or is_dynamic(new):
+            return old is not new
+        return old != new and (not spec or spec.is_off(old) or spec.is_off(new))
 
     def structure(self, group: int, sparse: bool = False) -> Structure:
         options, off = [], set()

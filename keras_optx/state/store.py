@@ -1,7 +1,8 @@
 """The optimizer's state: slots and counters for each variable, and a few numbers of its own."""
 
+import collections
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -13,8 +14,10 @@ from keras_optx.ir.slots import WEIGHT, SlotSpec, arithmetic_dtype
 from keras_optx.settings.selection import path_of
 from keras_optx.state import blocks
 from keras_optx.state.counters import Counter, Counts
+from keras_optx.state.table import TableVariable
 
 TALLIES = ("clipped_steps", "skipped_steps", "skipped_in_a_row")
+_PARTS_OF_COMPLEX = {"complex64": "float32", "complex128": "float64"}
 
 
 class Needs(NamedTuple):
@@ -37,26 +40,33 @@ class Entry:
     needs: Needs = dataclasses.field(default_factory=Needs)  # With today's settings.
     options: tuple[tuple[str, Any], ...] = ()  # What the optimizer's `variable_options` says of it.
     has_been_sparse: bool = False
+    had_model: bool = False  # Whether it has been among the weights of the optimizer's model.
+    is_set_aside: bool = False  # Since the optimizer now serves a model that does not train it.
 
     def __post_init__(self) -> None:
         self.name = path_of(self.variable)
-        self.shape = tuple(self.variable.shape)
-        self.dtype = backend.dtype_of(self.variable)
+        # What a step computes on. For a complex variable that is a copy, as pairs of reals.
+        self.weight: Variable = self.variable
+        dtype = backend.dtype_of(self.variable)
+        self.is_complex = dtype in _PARTS_OF_COMPLEX
+        self.shape = (*self.variable.shape, *[2] * self.is_complex)
+        self.dtype = _PARTS_OF_COMPLEX.get(dtype, dtype)
         self.was_trainable = self.variable.trainable
         self.arithmetic_dtype = arithmetic_dtype(self.dtype)
         if self.arithmetic_dtype not in DTYPES:
-            trained = ", ".join((*DTYPES, *HALF_DTYPES))
+            trained = ", ".join((*DTYPES, *HALF_DTYPES, *_PARTS_OF_COMPLEX))
             raise ValueError(f"Variable '{self.name}' is {self.dtype}, and keras-optx trains {trained} variables.")
 
     @property
-    def frozen(self) -> bool:
-        return self.was_trainable and not self.variable.trainable
+    def is_listed(self) -> bool:
+        """Whether it is being trained: it has been neither frozen nor set aside."""
+        return not self.is_set_aside and (self.variable.trainable or not self.was_trainable)
 
     def __getitem__(self, spec: SlotSpec) -> Variable:
-        return self.variable if spec == WEIGHT else self.slots[spec]
+        return self.weight if spec == WEIGHT else self.slots[spec]
 
     def variables(self) -> list[Variable]:
-        return [self.variable, *(self.slots[spec] for spec in self.needs.slots)]
+        return [self.variable, *[self.weight] * self.is_complex, *(self.slots[spec] for spec in self.needs.slots)]
 
     def shape_of(self, spec: SlotSpec) -> tuple[int, ...]:
         return spec.shape_for(self.shape)
@@ -72,25 +82,28 @@ class Store:
         self._scope_name = scope_name
         self._home = home
         self.entries: dict[Hashable, Entry] = {}  # In the order in which they are listed and saved.
+        self.by_group: dict[int, list[Entry]] = {}
+        self._needs_in_use: collections.Counter[Needs] = collections.Counter()
         self.counters: dict[SlotSpec, Counter] = {}
         self.counters_in_use: Sequence[SlotSpec] = ()
         self.tallies = self._new_variable("tallies", (len(TALLIES),), "int")
         self.grad_norm = self._new_variable("grad_norm", (), backend.scalar_dtype)
         self.last_rate = self._new_variable("last_rate", (), backend.scalar_dtype)
-        self._tables: list[keras.Variable] = []
+        self._tables: list[TableVariable] = []
 
     @property
-    def table(self) -> keras.Variable:
+    def table(self) -> TableVariable:
         """The hyperparameters, as `[key, group]`."""
         return self._tables[-1]
 
-    def write_table(self, values: np.ndarray) -> None:
+    def write_table(self, values: np.ndarray, adopt: Callable[[np.ndarray], None]) -> None:
+        """`adopt` gets what others assign to it."""
         if not self._tables or tuple(self.table.shape) != values.shape:
-            self._tables.append(self._new_variable("hyperparameters", values.shape, backend.scalar_dtype))
-        with backend.eagerly():
-            # A step that was traced before a group was added still reads the narrower table.
-            for variable in self._tables:
-                backend.write(variable, backend.constant(values[:, : variable.shape[1]], variable.dtype))
+            shape, dtype = values.shape, backend.scalar_dtype
+            self._tables.append(self._new_variable("hyperparameters", shape, dtype, cls=TableVariable))
+        # A step that was traced before a group was added still reads the narrower table.
+        for variable in self._tables:
+            variable.hold(values[:, : variable.shape[1]], adopt)
 
     def read_tallies(self) -> list[int]:
         # Workers that end a run of skips at the same moment each subtract its length.
@@ -100,21 +113,31 @@ class Store:
         return self.entries.get(backend.identity(variable))
 
     def listed(self) -> list[Entry]:
-        """The entries that are saved: those whose variables have not been frozen since."""
-        return [entry for entry in self.entries.values() if not entry.frozen]
+        return [entry for entry in self.entries.values() if entry.is_listed]
 
     def add(self, entries: Sequence[Entry]) -> None:
-        self.entries.update({backend.identity(entry.variable): entry for entry in entries})
+        for entry in entries:
+            self.entries[backend.identity(entry.variable)] = entry
+            self.by_group.setdefault(entry.group, []).append(entry)
+            if entry.is_complex:
+                entry.weight = self._new_variable("pairs", entry.shape, entry.dtype, backend.beside(entry.variable))
 
     def remove(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             del self.entries[backend.identity(entry.variable)]
+        self.regroup()
+
+    def regroup(self) -> None:
+        self.by_group = {}
+        for entry in self.entries.values():
+            self.by_group.setdefault(entry.group, []).append(entry)
 
     def adopt_order(self, entries: Sequence[Entry]) -> None:
         """A list of all that is being trained sets the order, since loading will build on such a list."""
         for entry in entries:
-            entry.was_trainable = entry.variable.trainable
-        if set(entries) >= set(self.listed()):
+            entry.was_trainable, entry.is_set_aside = entry.variable.trainable, False
+        given = set(entries)
+        if all(entry in given or not entry.is_listed for entry in self.entries.values()):
             self.entries = {backend.identity(entry.variable): entry for entry in entries} | self.entries
 
     def add_slot(self, entry: Entry, spec: SlotSpec, initial: float | Variable) -> None:
@@ -147,8 +170,13 @@ class Store:
         if (is_copy or initial) and backend.narrows_initial_values:
             backend.write(entry.slots[spec], start(shape, dtype))
 
-    def use_counters(self, specs: Iterable[SlotSpec]) -> None:
-        self.counters_in_use = in_listed_order(specs)
+    def set_needs(self, entries: Sequence[Entry], needs: Sequence[Needs]) -> None:
+        """Also makes the counters that they call for."""
+        self._needs_in_use.update(needs)
+        self._needs_in_use.subtract(entry.needs for entry in entries)
+        for entry, own in zip(entries, needs, strict=True):
+            entry.needs = own
+        self.counters_in_use = in_listed_order({spec for own in +self._needs_in_use for spec in own.counters})
         for spec in self.counters_in_use:
             if spec not in self.counters:
                 self.counters[spec] = Counter(spec, self._new_page)
@@ -163,15 +191,14 @@ class Store:
         return self._new_variable(name, start.shape, dtype, initializer=lambda _, dtype: backend.constant(start, dtype))
 
     def variables(self) -> list[keras.Variable]:
+        return [*self.variables_of_entries(), self.tallies, self.grad_norm, self.last_rate, self.table]
+
+    def variables_of_entries(self) -> list[keras.Variable]:
         listed = self.listed()
         indices = [entry.index for entry in listed]
         return [
             *(entry.slots[spec] for entry in listed for spec in entry.needs.slots),
             *(self.counters[spec].as_variable(indices) for spec in self.counters_in_use if listed),
-            self.tallies,
-            self.grad_norm,
-            self.last_rate,
-            self.table,
         ]
 
     def shared_variables(self) -> list[keras.Variable]:
@@ -181,11 +208,18 @@ class Store:
 
     def all_variables(self) -> list[keras.Variable]:
         slots = [slot for entry in self.entries.values() for slot in entry.slots.values()]
+        slots += [entry.weight for entry in self.entries.values() if entry.is_complex]
         return [*slots, *self.shared_variables(), *self._tables[:-1]]
 
     def _new_variable(
-        self, name: str, shape: Sequence[int], dtype: str, beside: Any = None, **arguments: Any
-    ) -> keras.Variable:
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: str,
+        beside: Any = None,
+        cls: Any = keras.Variable,
+        **arguments: Any,
+    ) -> Any:
         arguments = {"initializer": "zeros", **keras_internals.layout_like(None, len(shape)), **arguments}
         with beside or backend.beside(self._home), keras.name_scope(self._scope_name), backend.recurring_names():
-            return keras.Variable(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)
+            return cls(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from keras_optx.settings.table import Rate
 from keras_optx.state.slots import ACCUMULATOR, PENDING, TOUCHED, UPDATES
 from keras_optx.state.store import Needs
 from keras_optx.step import precision
+from keras_optx.step.passes import MOST_REMEMBERED
 from keras_optx.step.pipeline import Pipeline, Place
-from keras_optx.step.rule import Hyperparameters, Slots, returned, tracing, unless
+from keras_optx.step.rule import Hyperparameters, Slots, first_copy, returned, tracing, unless
 from keras_optx.step.scalars import Fact
 from keras_optx.step.variant import Formula, Variant, Writes
 from keras_optx.step.watch import Verdict, Watch
@@ -38,6 +40,7 @@ class Formulas:
         self._numbers = numbers
         self._labels: dict[Variant, str] = {}
         self._needs: dict[Variant, Needs] = {}
+        self._updates: dict[tuple[Variant, Source], Formula] = {}
 
     def needs(self, variant: Variant) -> Needs:
         if variant not in self._needs:
@@ -48,7 +51,7 @@ class Formulas:
         manual = variant.option("manual_accumulation")
         formulas = [self.update(variant, Source.GIVEN)]
         if manual or variant.option("gradient_accumulation_steps"):
-            formulas.append(self.clear(variant, manual))
+            formulas.append(clear(variant, manual))
         values = list(tracer.walk(value for formula in formulas for value in formula.results()))
         used = {value.argument for value in values if isinstance(value.argument, SlotSpec)} - {WEIGHT}
         used.update(
@@ -59,42 +62,25 @@ class Formulas:
         slots = sorted(used - counters, key=lambda slot: ((*order, slot.name).index(slot.name), slot.name))
         return Needs(tuple(slots), counters, all(value.op != "function" for value in values))
 
-    def accumulate(self, variant: Variant, manual: bool) -> Formula:
-        total = e.stored(ACCUMULATOR)
-        if variant.overwritten:
-            formula = Formula({ACCUMULATOR: e.maximum(total, e.gradient())})
-        else:
-            formula = Formula({ACCUMULATOR: total + _scaled_gradient()}, touched_rows_only=True)
-        if _marks_rows(variant):
-            formula.writes[TOUCHED] = 1.0
-        if manual:
-            formula.increments[PENDING] = 1.0
-        return formula
-
-    def adopt_sum(self, variant: Variant) -> Formula:
-        """Replaces a replica's own sum with that over all replicas, which it is given as the gradient."""
-        formula = Formula({ACCUMULATOR: e.gradient()}, touched_rows_only=True)
-        if variant.sparse and _marks_rows(variant):
-            formula.writes[TOUCHED] = 1.0
-        return formula
-
-    def clear(self, variant: Variant, manual: bool) -> Formula:
-        formula = Formula({ACCUMULATOR: 0.0}, touched_rows_only=_marks_rows(variant))
-        if _marks_rows(variant):
-            formula.writes[TOUCHED] = 0.0
-        if manual:
-            formula.increments[PENDING] = -e.stored(PENDING)
-        return formula
-
     def update(self, variant: Variant, source: Source) -> Formula:
+        if (variant, source) not in self._updates:
+            self._updates[variant, source] = self._trace_update(variant, source)
+        return self._updates[variant, source]
+
+    def copy_weights(self, variant: Variant) -> Formula:
+        """Fills the slots that start as the variable, where a lazy update would fill only some rows."""
+        weight, slots = precision.full_weight(variant), self.needs(variant).slots
+        return Formula({slot: first_copy(slot, weight, e.stored(UPDATES)) for slot in slots if slot.copies_weight})
+
+    def _trace_update(self, variant: Variant, source: Source) -> Formula:
         label = self._labels.setdefault(variant, f"variant_{len(self._labels)}")
-        update = _Update(self._pipeline, variant, _hyperparameters(variant, self._numbers), label)
+        hyperparameters = _hyperparameters(variant, self._numbers)
+        update = _Update(self._pipeline, variant, hyperparameters, label, is_lazy(variant, source))
         formula, raw = update.formula, _raw_gradient(variant, source)
-        g = update.inspect(raw, idle=e.stored(PENDING) == 0 if source is Source.SUMMED else 0.0)
+        g = update.inspect(raw, idle=e.stored(PENDING) == 0 if source is Source.SUMMED else _absent(variant))
         if variant.overwritten:
             formula.writes, formula.is_measured = unless(update.still, {WEIGHT: raw}), False
         else:
-            formula.touched_rows_only = variant.option("lazy") and (variant.sparse or source is not Source.GIVEN)
             update.move(g)
         if precision.is_narrow(variant):
             formula.writes = precision.rounded(formula.writes, variant, update.still, 0)
@@ -111,23 +97,61 @@ class Formulas:
         return tracer.trace("float32", full.writes, norms).program.idle_without_gradient
 
 
+@functools.lru_cache(MOST_REMEMBERED)
+def accumulate(variant: Variant, manual: bool) -> Formula:
+    total, absent = e.stored(ACCUMULATOR), _absent(variant)
+    writes: Writes = {
+        ACCUMULATOR: e.maximum(total, e.gradient()) if variant.overwritten else total + _scaled_gradient()
+    }
+    if _marks_rows(variant):
+        writes[TOUCHED] = 1.0
+    return Formula(
+        unless(absent, writes), {PENDING: 1 - absent} if manual else {}, touched_rows_only=not variant.overwritten
+    )
+
+
+def adopt_sum(variant: Variant) -> Formula:
+    """Replaces a replica's own sum with that over all replicas, which it is given as the gradient."""
+    formula = Formula({ACCUMULATOR: e.gradient()}, touched_rows_only=True)
+    if variant.sparse and _marks_rows(variant):
+        formula.writes[TOUCHED] = 1.0
+    return formula
+
+
+@functools.lru_cache(MOST_REMEMBERED)
+def clear(variant: Variant, manual: bool) -> Formula:
+    formula = Formula({ACCUMULATOR: 0.0}, touched_rows_only=_marks_rows(variant))
+    if _marks_rows(variant):
+        formula.writes[TOUCHED] = 0.0
+    if manual:
+        formula.increments[PENDING] = -e.stored(PENDING)
+    return formula
+
+
+def is_lazy(variant: Variant, source: Source) -> bool:
+    return _marks_rows(variant) and (variant.sparse or source is not Source.GIVEN)
+
+
 class _Update:
     """One variant's way through the stages."""
 
-    def __init__(self, pipeline: Pipeline, variant: Variant, hyperparameters: Mapping[str, Any], label: str) -> None:
+    def __init__(
+        self, pipeline: Pipeline, variant: Variant, hyperparameters: Mapping[str, Any], label: str, is_lazy: bool
+    ) -> None:
         self._pipeline = pipeline
         self._variant = variant
         self._hyperparameters = hyperparameters
         self._h = Hyperparameters(hyperparameters)
         self._label = label
         self._weight = precision.full_weight(variant)
-        self.formula = Formula()
+        self._to_copy = None if is_lazy else self._weight
+        self.formula = Formula(touched_rows_only=is_lazy)
         self.still: Operand = 0.0  # The condition that the variable and its slots stay as they are.
 
     def inspect(self, raw: Value, idle: Operand) -> Value:
         """Runs the gradient stages."""
         is_reported = bool(self._pipeline.guards) or self._h.track_grad_norm
-        g, verdict = raw, Verdict(raw, self._weight, idle, is_reported)
+        g, verdict = raw, Verdict(raw, self._weight, self._to_copy, idle, is_reported)
         for place in self._pipeline.gradient_stages:
             watch = Watch(verdict, place.counter, self._as_stored(place.slots), self._seen_by(place))
             # Their norms are labelled alike for all variants, and so are pooled.
@@ -137,8 +161,8 @@ class _Update:
         if verdict.is_reported:
             self.formula.reports = {
                 "grad_norm": e.norm(raw, Norm("grad_norm", 2.0, "global")),
-                "clipped": where(verdict.fired, 0.0, verdict.clipped),
-                "skipped": verdict.fired,
+                "clipped": where(either(_absent(self._variant), verdict.fired), 0.0, verdict.clipped),
+                "skipped": where(_absent(self._variant), 0.0, verdict.fired),
             }
         self.still = either(idle, verdict.skipped)
         self.formula.increments[UPDATES] = 1 - self.still
@@ -175,7 +199,7 @@ class _Update:
         return value
 
     def _state(self, slots: Mapping[str, SlotSpec], writes: Writes) -> Slots:
-        return Slots(self._as_stored(slots), writes, self.still, e.stored(UPDATES))
+        return Slots(self._as_stored(slots), writes, self.still, e.stored(UPDATES), self._to_copy)
 
     def _as_stored(self, slots: Mapping[str, SlotSpec]) -> dict[str, SlotSpec]:
         return {name: slot.stored_as(self._variant.option("slot_dtype")) for name, slot in slots.items()}
@@ -209,6 +233,10 @@ def _raw_gradient(variant: Variant, source: Source) -> Value:
 
 def _scaled_gradient() -> Value:
     return e.gradient() * (e.scalar("gradient_scale") * e.scalar(Fact.UNSCALE))
+
+
+def _absent(variant: Variant) -> Operand:
+    return e.scalar(Fact.ABSENT) if variant.may_be_absent else 0.0
 
 
 def _marks_rows(variant: Variant) -> bool:

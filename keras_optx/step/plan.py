@@ -9,8 +9,9 @@ from keras_optx.backends import Copies, Tensor, Variable, backend
 from keras_optx.lowering import Lowering, Target
 from keras_optx.state.slots import ACCUMULATOR, TOUCHED, UPDATES
 from keras_optx.state.store import Entry
-from keras_optx.step.formulas import Formulas, Source
-from keras_optx.step.phase import Batch, Phase
+from keras_optx.step.formulas import Formulas, Source, accumulate, adopt_sum, clear, is_lazy
+from keras_optx.step.passes import Work
+from keras_optx.step.phase import Phase
 from keras_optx.step.scalars import Sources
 from keras_optx.step.variant import Formula, Variant
 
@@ -53,19 +54,17 @@ class Plan:
         self._targets = [_target(entry) for entry, _ in members]
         self._ticks = action in (Action.APPLY, Action.STEP)
         self._is_periodic = action is Action.APPLY and sources.micro_batches > 1
-        self._accumulate = self._update = self._clear = None
-        if self._is_periodic:
-            self._accumulate = phase(members, lambda variant: formulas.accumulate(variant, manual=False), given=True)
-            self._update = phase(members, lambda variant: formulas.update(variant, Source.AVERAGED))
-            self._clear = phase([*members, *absent], lambda variant: formulas.clear(variant, manual=False))
-        elif action is Action.ACCUMULATE:
-            self._accumulate = phase(members, lambda variant: formulas.accumulate(variant, manual=True), given=True)
-        elif action is Action.APPLY:
-            self._update = phase(members, lambda variant: formulas.update(variant, Source.GIVEN), given=True)
-        else:
-            self._clear = phase(members, lambda variant: formulas.clear(variant, manual=True))
-            if action is Action.STEP:
-                self._update = phase(members, lambda variant: formulas.update(variant, Source.SUMMED))
+        manual = action is not Action.APPLY
+        self._accumulate = self._copy_weights = self._update = self._clear = None
+        if self._is_periodic or action is Action.ACCUMULATE:
+            self._accumulate = phase(members, lambda variant: accumulate(variant, manual), given=True)
+        if self._ticks:
+            source = Source.SUMMED if manual else Source.AVERAGED if self._is_periodic else Source.GIVEN
+            self._update = phase(members, lambda variant: formulas.update(variant, source), source is Source.GIVEN)
+            lazy = [m for m in members if any(s.copies_weight for s in m.entry.slots) and is_lazy(m.variant, source)]
+            self._copy_weights = phase(lazy, formulas.copy_weights)
+        if self._is_periodic or action in (Action.STEP, Action.ZERO_GRAD):
+            self._clear = phase([*members, *absent], lambda variant: clear(variant, manual))
 
         # Each replica accumulates alone, and they add up their sums when the update is due.
         sums_apart = self._is_periodic or action is Action.STEP
@@ -74,14 +73,19 @@ class Plan:
             for entry, variant in (members if sums_apart and backend.replica_count() > 1 else ())
             if backend.is_mirrored(entry.variable)
         ]
-        self._adopt_sums = phase(self._apart, formulas.adopt_sum, given=True)
+        self._adopt_sums = phase(self._apart, adopt_sum, given=True)
         self._variables = variables
         self.members = members
         self.updates = self._update is not None
         self.moved = [entry for entry, variant in members if self._update and not variant.overwritten]
+        self.complex = [entry for entry, _ in members if self._update and entry.is_complex]
         self.may_hold_back = self._is_periodic or bool(self._update and self._update.may_hold_back)
         self.lowering_name = lowering.name
         self.run = lowering.compile(self._step, self._variables)
+
+    def admit(self, gradients: list[Any], scheduled: Sequence[Tensor]) -> list[Any] | None:
+        """What `run` may be given in place of these gradients, or `None` if its lowering cannot take the step."""
+        return self._lowering.admit(gradients, scheduled, self._variables)
 
     def _step(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
         iterations = self._sources.iterations
@@ -94,10 +98,10 @@ class Plan:
                 backend.when(is_due, lambda: self._run_update([], scheduled), self._variables)
             else:
                 self._run_update(gradients, scheduled)
-            if clear := self._clear:
+            if clearing := self._clear:
                 # Always true. XLA clears in place only if it can see that the update has finished reading.
                 has_updated = self._sources.store.counts(UPDATES, [self.members[0].entry]).read()[0] >= 0
-                backend.when(has_updated & is_due, lambda: clear.run([], scheduled), self._variables)
+                backend.when(has_updated & is_due, lambda: clearing.run([], scheduled), self._variables)
             if self._ticks:
                 backend.add(iterations, 1)
 
@@ -106,10 +110,12 @@ class Plan:
         if not self._update:
             return
         if self._adopt_sums:
-            variables = [entry.variable for entry, _ in self._apart]
+            variables = [entry.weight for entry, _ in self._apart]
             totals = backend.summed([_own_sums(*member) for member in self._apart], variables)
             with self._lowering.checked(totals, [_target(entry) for entry, _ in self._apart]) as totals:
                 self._adopt_sums.run(totals, scheduled)
+        if copying := self._copy_weights:
+            backend.when(copying.has_newcomers(), lambda: copying.run([], scheduled), self._variables)
         reports, scalars = self._update.run(gradients, scheduled)
         rate = scalars.optimizer_rate()
         if reports:
@@ -124,7 +130,7 @@ class Plan:
 
 
 def _target(entry: Entry) -> Target:
-    return Target(entry.name, entry.shape, entry.variable)
+    return Target(entry.name, entry.shape, entry.weight)
 
 
 def _own_sums(entry: Entry, variant: Variant) -> Copies:
@@ -138,11 +144,10 @@ def _own_sums(entry: Entry, variant: Variant) -> Copies:
     return Copies(sums)
 
 
-def _batches(members: Sequence[Member], formula_of: Callable[[Variant], Formula], given: bool) -> list[Batch]:
-    positions: dict[Variant, list[int]] = {}
-    for position, (_, variant) in enumerate(members):
-        positions.setdefault(variant, []).append(position)
-    return [
-        Batch(variant, formula_of(variant), [members[i].entry for i in own], own, given)
-        for variant, own in positions.items()
-    ]
+def _batches(
+    members: Sequence[Member], formula_of: Callable[[Variant], Formula], given: bool
+) -> dict[Work, dict[int, Entry]]:
+    batches: dict[Variant, dict[int, Entry]] = {}
+    for position, (entry, variant) in enumerate(members):
+        batches.setdefault(variant, {})[position] = entry
+    return {Work(variant, formula_of(variant), given): batch for variant, batch in batches.items()}

@@ -45,6 +45,11 @@ def unless(still: Operand, writes: Mapping[SlotSpec, Operand]) -> Writes:
     return {slot: where(still, e.stored(slot), value) for slot, value in writes.items()}
 
 
+def first_copy(slot: SlotSpec, weight: Value, count: Value) -> Value:
+    """The weights may be loaded after the slot is made, so it takes its copy at the first update."""
+    return where(count == 0, weight, e.stored(slot))
+
+
 class Slots:
     """What a rule sees as `state`: its slots as attributes. Only those that it uses are allocated."""
 
@@ -52,10 +57,16 @@ class Slots:
     _writes: Writes
     _still: Operand
     _count: Value
+    _weight: Value | None
 
-    def __init__(self, declared: Mapping[str, SlotSpec], writes: Writes, still: Operand, count: Value) -> None:
-        """Assignments go to `writes`. `count` tells how often the slots have been written before."""
-        vars(self).update(_declared=declared, _writes=writes, _still=still, _count=count)
+    def __init__(
+        self, declared: Mapping[str, SlotSpec], writes: Writes, still: Operand, count: Value, weight: Value | None
+    ) -> None:
+        """Assignments go to `writes`. `count` tells how often the slots have been written before.
+
+        `weight` is what copies of the variable start as, unless an earlier phase has filled them.
+        """
+        vars(self).update(_declared=declared, _writes=writes, _still=still, _count=count, _weight=weight)
 
     def _spec(self, name: str) -> SlotSpec:
         if name not in self._declared:
@@ -64,6 +75,8 @@ class Slots:
 
     def __getattr__(self, name: str) -> Value:
         slot = self._spec(name)
+        if slot.copies_weight and slot not in self._writes and self._weight is not None:
+            setattr(self, name, first_copy(slot, self._weight, self._count))
         if slot in self._writes:
             return e.as_value(self._writes[slot])
         if slot.per_variable:

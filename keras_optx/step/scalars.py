@@ -4,7 +4,8 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Hashable, Sequence
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -28,6 +29,7 @@ class Fact(enum.Enum):
     MICRO_BATCHES = enum.auto()
     SEED = enum.auto()
     SIZE = enum.auto()
+    ABSENT = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +51,14 @@ class Sources:
     micro_batches: int
     seed: int
     unscale: float | None  # None: it is the last of the scheduled values.
+    has_stand_ins: bool  # If so, a vector that marks them follows the schedules' values.
 
 
 class Lineup:
     """The variables of a phase, in order, with what every step needs to know of them."""
 
-    def __init__(self, entries: Sequence[Entry], store: Store) -> None:
+    def __init__(self, by_position: Mapping[int, Entry], store: Store) -> None:
+        self.positions, entries = list(by_position), list(by_position.values())
         self.groups = [entry.group for entry in entries]
         self.distinct_groups = sorted(set(self.groups))
         self.sizes = [math.prod(entry.shape) for entry in entries]
@@ -92,6 +96,8 @@ class Scalars:
     def add_norm(self, norm: Norm, per_variable: Tensor) -> None:
         """Pools the norms of single variables over the norm's scope."""
         groups, distinct = self._lineup.groups, self._lineup.distinct_groups
+        if self._sources.has_stand_ins:
+            per_variable = backend.apply("where", self[Fact.ABSENT], _literal(0), per_variable)
         if norm.scope == "variable":
             pooled = per_variable
         elif norm.scope == "global" or len(distinct) == 1:
@@ -119,9 +125,11 @@ class Scalars:
             case Fact.MICRO_BATCHES:
                 return _literal(sources.micro_batches)
             case Fact.SEED:
-                return _literal(sources.seed)
+                return _literal(_folded(sources.seed))
             case Fact.SIZE:
                 return _literal(self._lineup.sizes)
+            case Fact.ABSENT:
+                return backend.take(self._scheduled[len(sources.schedules.values)], self._lineup.positions)
         return self._hyperparameter(key)
 
     def _hyperparameter(self, key: Any) -> Tensor:
@@ -142,6 +150,11 @@ class Scalars:
         table = backend.take(backend.read(self._sources.store.table), groups, axis=1)
         parts = backend.unstack(backend.reshape(table, (-1,)) if is_shared else table)
         return dict(zip(self._sources.table_keys, parts, strict=True))
+
+
+def _folded(seed: int) -> int:
+    """The 24 bits of it that a float32 kernel gets."""
+    return seed if seed < 1 << 24 else zlib.crc32(seed.to_bytes(8, "little")) >> 8
 
 
 def _literal(value: object) -> Tensor:

@@ -1,9 +1,11 @@
 """What decides a variable's formulas, and what they come to."""
 
 import dataclasses
+import functools
 from typing import Any
 
-from keras_optx.ir.expression import Operand
+from keras_optx.ir import tracer
+from keras_optx.ir.expression import Operand, Value
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import Structure
 
@@ -18,6 +20,7 @@ class Variant:
     overwritten: bool  # Keras's `overwrite_with_gradient`.
     sparse: bool = False
     half_gradient: bool = False  # Whether it comes in the variable's half-precision type.
+    may_be_absent: bool = False  # Whether a scalar tells if its gradient is only a stand-in for `None`.
 
     def option(self, name: str) -> Any:
         return dict(self.structure.options)[name]
@@ -30,7 +33,7 @@ class Variant:
 Writes = dict[SlotSpec, Operand]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Formula:
     """What one phase of a step does to a variable."""
 
@@ -45,3 +48,12 @@ class Formula:
     def results(self) -> list[Operand]:
         parts = self.writes, self.then_on_all_rows, self.increments, self.assignments, self.reports
         return [value for part in parts for value in part.values()]
+
+    @functools.cached_property
+    def traced_outputs(self) -> tracer.Traced:
+        increments = {spec: value for spec, value in self.increments.items() if isinstance(value, Value)}
+        return tracer.trace("float64", outputs={**increments, **self.reports})
+
+    @functools.cached_property
+    def traced_assignments(self) -> tracer.Traced:
+        return tracer.trace("float64", outputs=self.assignments)

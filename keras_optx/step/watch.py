@@ -20,6 +20,7 @@ class Verdict:
 
     raw_gradient: Value
     weight: Value
+    to_copy: Value | None
     idle: Operand  # The condition that the variable has no gradient, and so no update.
     is_reported: bool
     clipped: Operand = 0.0
@@ -42,7 +43,7 @@ class Watch:
         self._still = verdict.idle
         self._is_counted = False
         self.raw_gradient, self.weight, self.h = verdict.raw_gradient, verdict.weight, h
-        self.state = Slots(slots, self._writes, 0.0, e.stored(counter))
+        self.state = Slots(slots, self._writes, 0.0, e.stored(counter), verdict.to_copy)
 
     @property
     def count(self) -> Value:

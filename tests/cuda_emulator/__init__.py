@@ -50,5 +50,5 @@ def install(monkeypatch):
     monkeypatch.setattr(torch_native, "CpuLowering", Emulated)
     monkeypatch.setattr(nvrtc, "image", _image)
     monkeypatch.setattr(lowering, "_failed_devices", set())
-    monkeypatch.setenv(gpu_verdict.IN_CHILD, "1")
+    monkeypatch.setenv(gpu_verdict.CHECKING, "1")
     return Emulated

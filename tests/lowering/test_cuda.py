@@ -3,6 +3,7 @@
 With a GPU, the same tests run on it, apart from those of the launcher's dealings with the driver.
 """
 
+import contextlib
 import ctypes
 import itertools
 import re
@@ -183,14 +184,16 @@ def _falls_back_with_one_warning(message):
 @pytest.mark.parametrize(
     ("ending", "message", "runs"),
     [
-        ("os.abort()", "failed their check", 1),
-        ("sys.exit('wrong')", "wrong", 1),
-        ("sys.exit(75)", "could not run", 2),
+        (f"print('wrong', file=sys.stderr); sys.exit({gpu_verdict.MISMATCH})", "failed their check.*wrong", 1),
+        (f"print({gpu_verdict.STARTED!r}, flush=True); os.abort()", "ended with status", 2),
+        ("sys.exit('The device is busy.')", None, 1),  # The parent has the GPU to itself, and checks.
         ("", None, 1),
     ],
+    ids=["a mismatch", "a crash", "no GPU for a child", "a pass"],
 )
-def test_the_verdict_of_the_child_process_is_remembered(ending, message, runs, emulator, monkeypatch, tmp_path):
-    monkeypatch.delenv(gpu_verdict.IN_CHILD)
+def test_only_a_comparison_is_remembered_of_the_first_use_check(ending, message, runs, emulator, monkeypatch, tmp_path):
+    monkeypatch.delenv(gpu_verdict.CHECKING)
+    monkeypatch.setattr(keras, "device", lambda name: contextlib.nullcontext())
     monkeypatch.setenv("KERAS_OPTX_LOWERING", "auto")
     monkeypatch.setattr(emulator, "model", str(np.random.default_rng().integers(2**62)))
     code = f"import os, sys; open({str(tmp_path / 'runs')!r}, 'a').write('x'); {ending}"

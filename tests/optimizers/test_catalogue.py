@@ -32,7 +32,7 @@ def test_every_class_has_a_row_its_maths_and_its_paper():
     for cls in BY_NAME.values():
         lineage = cls.__mro__[: cls.__mro__.index(ox.Optimizer)]
         docs = "\n".join(inspect.cleandoc(base.__doc__) for base in lineage)
-        formulas = "\n".join(re.findall(r"^    (?![\w, ]+: ).*", docs, re.MULTILINE))
+        formulas = "\n".join(re.findall(r"(?<=\n\n)(?:    .*\n)+", docs))
         assert re.search(r"\bw -?= .*\w", formulas), f"{cls.__name__} does not show how it moves w."
         own = inspect.signature(cls).parameters.keys() - inspect.signature(ox.Optimizer).parameters.keys()
         numbers = {name for name in own if isinstance(getattr(cls, name, None), ox.rules.Number)}

@@ -13,6 +13,9 @@ typedef unsigned short uint16_t;
 #define OPTX_UNROLL _Pragma("unroll")
 #else
 #include <stdint.h>
+#ifndef __has_builtin  // Before g++ 10.
+#define __has_builtin(name) 0
+#endif
 #define OPTX_INLINE inline __attribute__((always_inline))
 #define OPTX_INLINE_LAMBDA __attribute__((always_inline))
 #define OPTX_MATH(function) __builtin_##function

@@ -56,8 +56,11 @@ OPTX_INLINE Vector EachLane(Vector x, Vector y, Function function) {
 OPTX_INLINE Vector Select(Mask test, Vector a, Vector b) { return test ? a : b; }
 OPTX_INLINE Vector Truth(Mask test) { return Select(test, Broadcast(1), Vector{}); }
 OPTX_INLINE Vector abs(Vector x) { return (Vector)((Mask)x & ~(Mask)Broadcast(-0.0)); }
+// Clang drops a processor's own built-ins as it gains general ones.
 OPTX_INLINE Vector sqrt(Vector x) {
-#ifdef __AVX__
+#if __has_builtin(__builtin_elementwise_sqrt)
+  return __builtin_elementwise_sqrt(x);
+#elif defined(__AVX__)
   return [](auto lanes) {
     if constexpr (sizeof(lanes[0]) == 4) return __builtin_ia32_sqrtps256(lanes);
     else return __builtin_ia32_sqrtpd256(lanes);
@@ -67,7 +70,9 @@ OPTX_INLINE Vector sqrt(Vector x) {
 #endif
 }
 OPTX_INLINE Vector floor(Vector x) {
-#ifdef __AVX__
+#if __has_builtin(__builtin_elementwise_floor)
+  return __builtin_elementwise_floor(x);
+#elif defined(__AVX__)
   return [](auto lanes) {
     constexpr int kDownQuietly = 9;
     if constexpr (sizeof(lanes[0]) == 4) return __builtin_ia32_roundps256(lanes, kDownQuietly);

@@ -22,7 +22,6 @@ _DTYPES = {dtype.name: dtype for dtype in (tf.float32, tf.float64, tf.float16, t
 
 class TensorFlowBackend(TensorFlowPlacement, Backend):
     name = "tensorflow"
-    portable_name = "xla"
     scalar_dtype = "float64"
     native_lowering = "keras_optx.lowering.tf_native:TensorFlowLowering"
     has_strategies = has_checkpoints = finds_variables = True
@@ -63,6 +62,10 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
     def __init__(self) -> None:
         self._owners: dict[int, weakref.ref[Variable]] = {}  # By the id of the `tf.Variable` inside.
 
+    @property
+    def portable_name(self) -> str:
+        return "xla" if self.in_xla() or internals.may_use_xla() else "plain"
+
     def constant(self, value: Any, dtype: str) -> Tensor:
         return tf.constant(np.asarray(value, dtype))
 
@@ -87,6 +90,12 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return tf.gather(x, tf.minimum(indices, x.shape[axis] - 1), axis=axis)
 
+    def as_pairs(self, x: Tensor) -> Tensor:
+        return tf.stack([tf.math.real(x), tf.math.imag(x)], -1)
+
+    def as_complex(self, pairs: Tensor) -> Tensor:
+        return tf.complex(*tf.unstack(pairs, axis=-1))
+
     def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
         return tf.IndexedSlices(values, indices, tf.constant(shape))
 
@@ -101,13 +110,16 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         starts_run = tf.not_equal(rows, tf.pad(rows, [[1, 0]], constant_values=-1)[:-1])
         run = tf.cumsum(tf.cast(starts_run, tf.int32)) - 1
         unique = tf.minimum(tf.math.unsorted_segment_min(rows, run, count), row_count)
-        return Rows(unique, tf.math.unsorted_segment_sum(tf.gather(gradient.values, order), run, count))
+        sums = tf.math.unsorted_segment_sum(tf.gather(gradient.values, order), run, count)
+        if self.portable_name == "xla":
+            return Rows(unique, sums)
+        return Rows(*(tf.boolean_mask(part, unique < row_count) for part in (unique, sums)))
 
     def dense(self, gradient: Rows, shape: Sequence[int]) -> Tensor:
         return tf.scatter_nd(tf.cast(gradient.indices, tf.int64)[:, None], gradient.values, shape)
 
     def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
-        # Only ever runs under XLA, which drops indices that are out of range, and works in place.
+        # XLA drops indices that are out of range, and works in place. Without it, `sum_duplicates` has left none.
         return tf.tensor_scatter_nd_update(x, indices[:, None], rows)
 
     def is_variable(self, candidate: object) -> bool:
@@ -131,24 +143,25 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         for copy in self.copies(variable):
             tf.raw_ops.AssignAddVariableOp(resource=copy.handle, value=tf.convert_to_tensor(increment, copy.dtype))
 
-    def _on_host(self, x: Tensor) -> np.ndarray:
+    def _to_host(self, x: Tensor) -> np.ndarray:
         return x.numpy()  # Through Keras, TensorFlow 2.19 fails on a single bfloat16 number.
 
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if type(given) is tf.__internal__.EagerTensor:
-            return self.cast(given, dtype)
+            return given if given.dtype is _DTYPES.get(dtype) else self.converted(given, dtype)
         if isinstance(given, tf.IndexedSlices):
             indices, values = tf.convert_to_tensor(given.indices), tf.convert_to_tensor(given.values)
             if indices.dtype.is_integer and indices.dtype != tf.int32:
                 indices = tf.cast(indices, tf.int64)
             return Rows(
-                _with_shape(indices, (None,), name), _with_shape(self.cast(values, dtype), (None, *shape[1:]), name)
+                _with_shape(indices, (None,), name),
+                _with_shape(self.converted(values, dtype), (None, *shape[1:]), name),
             )
         if isinstance(given, tf.SparseTensor):
             given = tf.scatter_nd(given.indices, given.values, given.dense_shape)
         if not isinstance(given, tf.Tensor):
             given = tf.convert_to_tensor(given, dtype_hint=dtype)
-        return _with_shape(self.cast(given, dtype), shape, name)
+        return _with_shape(self.converted(given, dtype), shape, name)
 
     shape_of = staticmethod(internals.shape_of)
 
@@ -208,6 +221,8 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
+        if not internals.may_use_xla():
+            return step
         jitted = graphs.under_xla(step)
         return lambda gradients, scalars: (step if self.in_xla() else jitted)(gradients, scalars)
 

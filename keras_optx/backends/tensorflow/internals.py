@@ -1,13 +1,21 @@
 """Everything that this package knows about TensorFlow's private parts, in one place."""
 
 import contextlib
+import platform
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.eager import context
+from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
+
+
+def may_use_xla() -> bool:
+    """Keras's reasons for doing without it: Apple's GPUs have none, and it is not always deterministic."""
+    is_apple_gpu = platform.system() == "Darwin" and tf.config.list_physical_devices("GPU")
+    return not is_apple_gpu and not is_op_determinism_enabled()
 
 
 def own_copy(mirrored: tf.Variable) -> tf.Variable:

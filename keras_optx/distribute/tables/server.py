@@ -49,7 +49,8 @@ class Shards:
         }
         try:
             request = wire.Request.decode(*message)
-            reply = [b"", actions[request.action](request, **request.arguments) or b""]
+            with tf.device("CPU:0"):  # Tables are here because they are too large for a GPU.
+                reply = [b"", actions[request.action](request, **request.arguments) or b""]
         except Exception as error:  # Whatever a request holds, the server lives on.
             reply = [f"{type(error).__name__}: {error}".encode(errors="replace"), b""]
         return np.array(reply, object)

@@ -1,0 +1,70 @@
+"""Saved state that waits, in the host's memory, for a variable that is frozen."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_optx.backends import backend
+from keras_optx.engine.engine import Engine
+from keras_optx.saving import checks, records
+from keras_optx.saving.matching import Parked
+from keras_optx.saving.records import Record
+from keras_optx.settings.selection import Candidates
+from keras_optx.state.slots import NOISE_STREAM
+from keras_optx.state.store import Entry
+
+
+class Parking:
+    """`arrivals` is the number of variables that the saved run had met."""
+
+    def __init__(self, engine: Engine, parked: Sequence[Parked] = (), arrivals: int = 0) -> None:
+        self._engine = engine
+        self._parked = {id(record): Parked(records.map_slots(record, np.array), owner) for record, owner in parked}
+        self._absentees = max(arrivals - len(engine.store.entries), 0)
+
+    @property
+    def arrivals(self) -> int:
+        return len(self._engine.store.entries) + self._absentees
+
+    def take(self, weights: Candidates | None, of_model_alone: bool) -> list[dict[str, Any]]:
+        placed = [(record, owner, records.position_of(owner, weights)) for record, owner in self._parked.values()]
+        return [
+            {**record, "position": position}
+            for record, owner, position in placed
+            if owner is None or position is not None or not of_model_alone
+        ]
+
+    def hand_over(self, newcomers: Sequence[Entry]) -> None:
+        """Gives those that have just got their entries any state that waited for them."""
+        keys = {r["path"] if v is None else backend.identity(v): key for key, (r, v) in self._parked.items()}
+        found, store = {}, self._engine.store
+        for entry in newcomers if keys else ():
+            key = keys.get(backend.identity(entry.variable), keys.get(entry.name))
+            if key in self._parked and self._fits(record := self._parked.pop(key).record, entry):
+                found[entry] = record
+        records.write(self._engine, found)
+        fresh = [entry for entry in newcomers if entry not in found]
+        self._absentees = max(self._absentees - len(found), 0)
+        if self._absentees and NOISE_STREAM in store.counters:  # As if the run had never stopped.
+            store.counts(NOISE_STREAM, fresh).set(range(self.arrivals - len(fresh), self.arrivals))
+        self._warn_of_strays(fresh)
+
+    def _fits(self, record: Record, entry: Entry) -> bool:
+        try:
+            checks.check_listing([record], [entry])
+            checks.check_variable(record, entry, entry.needs, self._engine.store.counters_in_use, is_whole=False)
+        except ValueError as error:
+            warnings.warn(f"Variable '{entry.name}' starts afresh. {error}", stacklevel=2)
+            return False
+        return True
+
+    def _warn_of_strays(self, fresh: Sequence[Entry]) -> None:
+        strays = {tuple(record["shape"]): record["path"] for record, owner in self._parked.values() if owner is None}
+        if entry := next((entry for entry in fresh if entry.shape in strays), None):
+            self._engine.warn_once(
+                "strays",
+                f"Variable '{entry.name}' starts afresh. The loaded state has that of '{strays[entry.shape]}', which "
+                "may be the same under another name. To tell, call `optimizer.bind(model)` before saving and loading.",
+            )

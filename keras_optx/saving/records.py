@@ -1,0 +1,61 @@
+"""A record is one variable's saved state: its counts, its slots, and what tells it from other variables."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_optx.backends import Variable, backend
+from keras_optx.engine.engine import Engine
+from keras_optx.settings.selection import Candidates
+from keras_optx.state import blocks
+from keras_optx.state.store import Entry
+
+Record = Mapping[str, Any]
+AFRESH: Record = {"counts": {}, "slots": {}}
+
+
+def take(
+    engine: Engine, entries: Sequence[Entry], read: Callable[[Any], Any], weights: Candidates | None
+) -> list[dict[str, Any]]:
+    store = engine.store
+    counts = {spec.name: store.counts(spec, entries).get() for spec in store.counters_in_use}
+    return [
+        {
+            "path": entry.name,
+            "position": position_of(entry.variable, weights),
+            "shape": list(entry.shape),
+            "dtype": entry.dtype,
+            "counts": {name: values[i] for name, values in counts.items()},
+            "slots": {spec.name: read(entry.slots[spec]) for spec in entry.needs.slots},
+        }
+        for i, entry in enumerate(entries)
+    ]
+
+
+def position_of(variable: Variable | None, weights: Candidates | None) -> int | None:
+    return weights.position_of.get(backend.identity(variable)) if weights and variable is not None else None
+
+
+def write(engine: Engine, records: Mapping[Entry, Record]) -> None:
+    """What a record lacks returns to its first value. A slot that is `None` is filled by someone else."""
+    store = engine.store
+    for spec, counter in store.counters.items():
+        starts = zip(records.values(), counter.first_values([entry.index for entry in records]), strict=True)
+        in_use = spec in store.counters_in_use
+        store.counts(spec, records).set([r["counts"].get(spec.name, start) if in_use else start for r, start in starts])
+    for entry, record in records.items():
+        for spec, slot in entry.slots.items():
+            if spec.name not in record["slots"] or spec not in entry.needs.slots:
+                start = engine.roster.start_of(entry, spec)
+                blocks.assign(slot, start if spec.copies_weight else np.broadcast_to(start, entry.shape_of(spec)))
+            elif record["slots"][spec.name] is not None:
+                blocks.assign(slot, record["slots"][spec.name])
+
+
+def map_slots(record: Record, function: Callable[[Any], Any]) -> dict[str, Any]:
+    return {**record, "slots": map_present(record["slots"], function)}
+
+
+def map_present(arrays: Mapping[str, Any], function: Callable[[Any], Any]) -> dict[str, Any]:
+    return {name: None if value is None else function(value) for name, value in arrays.items()}

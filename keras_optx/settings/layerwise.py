@@ -1,0 +1,61 @@
+"""Learning rates that fall with a layer's distance from the output."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from keras_optx.settings.groups import Group
+from keras_optx.settings.hyperparameters import Flag, Number
+
+
+def layerwise_decay(
+    layers: keras.Model | Sequence[Any], decay: float, *, nested: bool | None = None, **hyperparameters: Any
+) -> list[Group]:
+    """Groups in which each layer learns at `decay` times the rate of the one above it.
+
+    Args:
+        layers: A built model, whose layers with weights are taken in order; or a list, from input to output,
+            of anything that `Group` takes. The last keeps the full rate.
+        decay: A number in (0, 1].
+        nested: Whether a model among the layers, such as a backbone, stands for its own layers. Otherwise it is one
+            group, with a warning unless this is `False`.
+        **hyperparameters: Set on every group.
+    """
+    decay = Number("(0, 1]", fixed=True).check(decay, "decay")
+    if isinstance(layers, keras.Model):
+        layers = _with_weights(layers)
+        inner = next(
+            (layer for layer in layers if isinstance(layer, keras.Model) and len(_with_weights(layer)) > 1), None
+        )
+        if inner is not None and nested is None:
+            warnings.warn(
+                f"All the layers of '{inner.name}' get one rate. Pass `nested=True` to give each its own, or "
+                "`nested=False` to keep this.",
+                stacklevel=2,
+            )
+    if not isinstance(layers, list | tuple) or not layers:
+        raise ValueError(f"Argument `layers` must be a built model or a non-empty list. Received: {layers!r}")
+    if nested is not None and Flag().check(nested, "nested"):
+        layers = list(_opened(layers, set()))
+    top = hyperparameters.pop("lr_multiplier", 1.0)
+    return [
+        Group(layer, lr_multiplier=top * decay ** (len(layers) - 1 - depth), **hyperparameters)
+        for depth, layer in enumerate(layers)
+    ]
+
+
+def _with_weights(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in model.layers if layer.weights]
+
+
+def _opened(layers: Sequence[Any], seen: set[int]) -> Iterator[Any]:
+    """A layer that is used twice, as tied embeddings are, keeps its first place."""
+    for layer in layers:
+        if isinstance(layer, keras.Model):
+            yield from _opened(_with_weights(layer), seen)
+        own = set(map(id, layer.weights)) if isinstance(layer, keras.Layer) else {id(layer)}
+        if not own <= seen:  # Of a model, these are the weights that it holds itself.
+            seen |= own
+            yield layer

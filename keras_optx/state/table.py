@@ -1,0 +1,45 @@
+"""The variable from which a step reads its hyperparameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_optx.backends import Tensor, backend, keras_internals
+
+
+class TableVariable(keras.Variable):
+    """JAX needs it among `optimizer.variables`, where users zero it to reset, and copy it to move state.
+
+    So zeros leave it as it is, and any other value goes to the settings, which then write it.
+    """
+
+    _adopt: Callable[[np.ndarray], None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy serves no optimizer."""
+        return {**super().__getstate__(), "_adopt": None}
+
+    def hold(self, values: np.ndarray, adopt: Callable[[np.ndarray], None]) -> None:
+        self._adopt = None
+        with backend.eagerly():
+            backend.write(self, backend.constant(values, self.dtype))
+        self._adopt = adopt
+
+    def assign(self, value: Any) -> Any:
+        if self._adopt is None or keras_internals.in_stateless_scope():
+            return super().assign(value)
+        value = backend.read(value) if backend.is_variable(value) else value
+        if backend.current_trace([value]) is not None:
+            return super().assign(unless_zeros(keras.ops.convert_to_tensor(value, self.dtype), backend.read(self)))
+        values = backend.on_host(value)
+        if keras_internals.is_emptied(self):  # `fit` is handing it back.
+            super().assign(value)
+        elif values.any():
+            self._adopt(values)
+        return value
+
+
+def unless_zeros(table: Tensor, otherwise: Tensor) -> Tensor:
+    return backend.apply("where", backend.max(abs(table)), table, otherwise)
