@@ -29,7 +29,7 @@ def core(session, versions):
     failed = []
     for backend, compiler, chosen in runs:
         try:
-            session.run(*pytest, *chosen, env={"KERAS_BACKEND": backend, "CXX": COMPILERS[compiler]})
+            session.run(*pytest, *chosen, env={"KERAS_BACKEND": backend, "CXX": COMPILERS[compiler], "XLA_FLAGS": ""})
         except nox.command.CommandFailed:
             failed.append(f"{backend} with {compiler}")
     if failed:

@@ -3,13 +3,11 @@ import os
 import socket
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Most of the suite's time would go in LLVM, optimizing steps that run a few times on a few numbers.
-if os.environ.get("KERAS_BACKEND") == "jax":  # The older emitters halve the rest. TensorFlow's tests cover the new.
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
-    )
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Most of the suite's time would go in compiling steps that run a few times on a few numbers. `nox` undoes this.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+)
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Sessions run side by side, and spinning would starve the other.
 
 if os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":

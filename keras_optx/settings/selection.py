@@ -18,6 +18,8 @@ def path_of(variable: Variable) -> str:
 class Candidates:
     """A list of variables, with what every selection among them needs, worked out once."""
 
+    _within: tuple[Any, bool] = (None, False)
+
     def __init__(self, variables: Sequence[Variable]) -> None:
         self.variables = list(variables)
         self.keys = list(map(backend.identity, variables))
@@ -37,6 +39,12 @@ class Candidates:
             found.setdefault(path_of(variable), []).append(position)
         return found
 
+    def paths_are_among(self, paths: Mapping[str, Any]) -> bool:
+        """It remembers the last answer, since one group after another asks about the same paths."""
+        if self._within[0] is not paths:
+            self._within = (paths, self.positions_by_path.keys() <= paths.keys())
+        return self._within[1]
+
 
 class _Pin(NamedTuple):
     """What was chosen when the selection was saved. It settles the matter for all of `among`."""
@@ -55,6 +63,7 @@ class Selection:
     """
 
     _pins: tuple[_Pin, ...] = ()
+    _searched: tuple[Mapping[str, Any], Sequence[str]] = ({}, ())  # Some paths, and those that the pattern matches.
 
     def __init__(self, target: Any, owner: str, saved: Mapping[str, Any] | None = None) -> None:
         self.pattern: re.Pattern[str] | None = None
@@ -104,7 +113,9 @@ class Selection:
         if self._predicate:
             return (i for i, variable in enumerate(candidates.variables) if self._predicate(variable))
         by_path = candidates.positions_by_path
-        paths = filter(self.pattern.search, by_path) if self.pattern else self._saved.get("paths", ())
+        if self.pattern and not candidates.paths_are_among(self._searched[0]):
+            self._searched = by_path, list(filter(self.pattern.search, by_path))
+        paths = self._searched[1] if self.pattern else self._saved.get("paths", ())
         return (i for path in paths for i in by_path.get(path, ()))
 
     def _is_pinned(self, key: Any) -> bool:

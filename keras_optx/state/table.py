@@ -36,10 +36,11 @@ class TableVariable(keras.Variable):
         values = backend.on_host(value)
         if keras_internals.is_emptied(self):  # `fit` is handing it back.
             super().assign(value)
-        elif values.any():
+        elif (abs(values) > 0).any():
             self._adopt(values)
         return value
 
 
 def unless_zeros(table: Tensor, otherwise: Tensor) -> Tensor:
-    return backend.apply("where", backend.max(abs(table)), table, otherwise)
+    """A table that was multiplied by 0 has NaN for its infinite limits."""
+    return backend.apply("where", backend.max(backend.cast(abs(table) > 0, "float32")), table, otherwise)

@@ -28,13 +28,16 @@ def _follow(library, case, dtype, tolerance):
     arguments = {name: float(value) if value == "inf" else value for name, value in case["args"].items()}
     if inner := arguments.get("optimizer"):
         arguments["optimizer"] = getattr(keras.optimizers, inner["factory"])(**inner["args"])
-    module, stream = getattr(ox.compat, library), STREAMS[case["inputs"]]
-    is_named = library == "mxnet"
+    module, is_named = getattr(ox.compat, library), library == "mxnet"
     optimizer = (
         module.create(case["factory"], **arguments) if is_named else getattr(module, case["factory"])(**arguments)
     )
-    variables = [variable(weight, dtype) for weight in stream["weights"]]
-    checked = 0
+    return _check_trajectory(optimizer, case, dtype, tolerance)
+
+
+def _check_trajectory(optimizer, case, dtype, tolerance):
+    stream = STREAMS[case["inputs"]]
+    variables, checked = [variable(weight, dtype) for weight in stream["weights"]], 0
     for index, step in enumerate(stream["gradients"]):
         if str(index) in case.get("learning_rate_at", {}):
             optimizer.learning_rate = case["learning_rate_at"][str(index)]
@@ -53,6 +56,15 @@ def test_golden_trajectory(library, case, lowering):
     assert _follow(library, case, "float32", 1e-5).lowering == lowering
     if lowering == "plain":  # Which has nothing to compile.
         _follow(library, case, "float64", 1e-5 if library in ("mxnet", "tfa") else 1e-8)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("case", _golden("tfa_arguments")["cases"], ids=lambda case: case["id"])
+def test_addons_takes_the_arguments_and_the_configs_of_keras_2(case):
+    made = getattr(ox.compat.tfa, case["factory"])(*case["positional"], **case["args"])
+    assert ("mine" in case["positional"]) == (made.name == "mine")
+    for optimizer in (made, ox.deserialize(ox.serialize(made)), *map(ox.get, case["configs"])):
+        _check_trajectory(optimizer, case, "float32", 2e-5)
 
 
 @pytest.mark.only("torch")
@@ -91,6 +103,8 @@ def test_rarer_arguments_match_pytorch(name, arguments):
         (lambda: mxnet.create("sgd", clip_gradient=0), "clip_gradient"),
         (lambda: mxnet.create("adadelta", lr_scheduler=ox.schedules.StepDecay(1, 1)), "lr_scheduler"),
         (lambda: mxnet.create("rmsprob"), "Did you mean 'rmsprop'"),
+        (lambda: ox.compat.tfa.LAMB(gradient_transformers=[list]), "gradient_transformers"),
+        (lambda: ox.compat.tfa.Yogi(decay=-1), "`decay`"),
         (lambda: ding.Adam(grad_clip_type="clip_norm"), "clip_value"),
         (lambda: ding.Adam(grad_ignore_type="clip_norm"), "grad_ignore_type"),
         (lambda: ding.RMSprop(grad_norm_type="normalize"), "grad_norm_type"),

@@ -303,3 +303,13 @@ def test_what_would_be_wrong_is_refused(strategy):
         apply(inside, [[1]], [w])
     with tf.compat.v1.distribute.OneDeviceStrategy("CPU:0").scope(), pytest.raises(NotImplementedError, match="V1"):
         apply(ox.SGD(), [[1]], [variable([0])])
+
+
+def test_a_backup_removes_what_a_killed_one_left(tmp_path):
+    for folder, name in (("unfinished-a1b2c3d4", "epoch-1.weights.h5"), ("unfinished-business", "notes.txt")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / name).touch()
+    model = small_model()
+    model.compile(ox.SGD(), "mse")
+    fit(model, callbacks=[ox.distribute.Backup(tmp_path)])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch-1.weights.h5", "unfinished-business"]

@@ -127,3 +127,17 @@ def test_serve_binds_loopback_and_refuses_what_it_cannot_honour(servers, monkeyp
         serve("ps", servers[0], "127.0.0.1")
     with pytest.raises(ValueError, match="TF_CONFIG"):
         serve("chief", servers[0])
+
+
+@pytest.mark.parametrize("kind", ["ShardedEmbedding", "RemoteEmbedding"])
+def test_fit_leaves_xla_off_on_a_host_with_a_gpu(kind, servers, monkeypatch):
+    import tensorflow as tf
+
+    table = getattr(ox.distribute, kind)(8, 2, **{"shards": 2} if kind == "ShardedEmbedding" else {"servers": servers})
+    model = keras.Sequential([keras.Input((), dtype="int32"), table, keras.layers.Dense(1)])
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.config, "list_physical_devices", lambda *_: [tf.config.PhysicalDevice("GPU:0", "GPU")])
+        model.compile(ox.Adam(0.1), "mse")
+    losses = model.fit(np.arange(8), np.ones(8), epochs=2, verbose=0).history["loss"]
+    assert not model.jit_compile
+    assert losses[1] < losses[0]

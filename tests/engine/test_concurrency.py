@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import signal
 import weakref
 
 import numpy as np
@@ -12,6 +13,8 @@ from helpers import BACKEND, apply, assert_same_bits, snapshot, tensor, variable
 import keras_optx as ox
 from keras_optx import rules
 from keras_optx.engine.roster import MAX_VARIABLES
+from keras_optx.engine.stepper import Stepper
+from keras_optx.step.phase import Phase
 
 SIZE, STEPS = 100_000, 25  # Large enough for several threads to share a pass.
 
@@ -136,3 +139,17 @@ def test_limits_are_above_real_use_and_refuse_at_once():
     with pytest.raises(ValueError, match="more than 16 means"):
         apply(type("Means", (ox.Optimizer,), {"rule": many_means})(), [[1.0]], [w])
     assert w.numpy() == 1
+
+
+@pytest.mark.parametrize("place", ["run", "_constrain"])
+def test_ctrl_c_waits_for_the_end_of_an_eager_step(place, scaling, lowering, monkeypatch):
+    w, inner = variable([0]), ox.SGD(1, 0.5)
+    optimizer, owner = scaling(inner), Phase if place == "run" else Stepper
+    optimizer.build([w])
+    original = getattr(owner, place)
+    monkeypatch.setattr(owner, place, lambda *given: (original(*given), signal.raise_signal(signal.SIGINT))[0])
+    with pytest.raises(KeyboardInterrupt):
+        apply(optimizer, [[1 if optimizer is inner else 8]], [w])
+    state = inner.state_dict()
+    assert (w.numpy(), state["iterations"], state["variables"][0]["counts"]["updates"]) == (-1, 1, 1)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

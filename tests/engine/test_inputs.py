@@ -216,3 +216,55 @@ def test_create_suggests_the_nearest_name():
 def test_an_update_step_is_refused_rather_than_ignored():
     with pytest.raises(TypeError, match="update_step"):
         type("Mine", (ox.Adam,), {"update_step": lambda *_: None})
+
+
+@pytest.mark.parametrize("in_graph", [False, True][: 1 + (BACKEND == "tensorflow")])
+def test_a_complex_variable_is_a_pair_of_reals(in_graph, lowering):
+    def make():
+        return ox.Lookahead(ox.AdamW(0.1, 0.5, clipnorm=2.0, use_ema=True, gradient_accumulation_steps=2), 2)
+
+    def step():
+        optimizer.apply([keras.ops.convert_to_tensor(np.array([6 + 4j, -1j], "complex64"))], [z])
+
+    if in_graph:
+        import tensorflow as tf
+
+        step = tf.function(step)
+    z, optimizer = variable([3 + 2j, 1], "complex64"), ox.SGD(0.1)
+    step.python_function() if in_graph else step()
+    np.testing.assert_allclose(z.numpy(), [2.4 + 1.6j, 1 + 0.1j], rtol=1e-6)
+    pairs, optimizer, of_pairs = variable([[2.4, 1.6], [1, 0.1]]), make(), make()
+    for _ in range(5):
+        step(), apply(of_pairs, [[[6, 4], [0, -1]]], [pairs])
+    optimizer.finalize_variable_values([z]), of_pairs.finalize_variable_values([pairs])
+    np.testing.assert_allclose(z.numpy(), pairs.numpy() @ [1, 1j], rtol=1e-6)
+    assert optimizer.lowering == lowering
+
+
+def test_minimize_goes_down_for_a_complex_variable():
+    z = variable([3 + 2j], "complex64")
+    ox.SGD(0.1).minimize(lambda: keras.ops.sum(keras.ops.real(z) ** 2 + keras.ops.imag(z) ** 2), [z])
+    np.testing.assert_allclose(z.numpy(), [2.4 + 1.6j], rtol=1e-6)
+    with pytest.raises(NotImplementedError, match="complex"):
+        ox.Adafactor().build([z])
+
+
+@pytest.mark.parametrize("convert", [np.asarray, keras.ops.convert_to_tensor])
+def test_a_complex_gradient_for_a_real_variable_is_refused(convert):
+    w = variable([1], name="real")
+    with pytest.raises(ValueError, match=r"'real'.*complex.*real part"):
+        ox.SGD().apply([convert(np.array([1j], "complex64"))], [w])
+    assert w.numpy() == 1
+
+
+@pytest.mark.once
+def test_large_seeds_differ_and_scales_that_float32_lacks_are_refused():
+    def momentum(seed):
+        w, optimizer = variable(np.zeros(64)), ox.SGD(1, 0.5, slot_dtype="bfloat16", seed=seed)
+        apply(optimizer, [np.full(64, 1 / 3)], [w])
+        return optimizer.variables[2].numpy().astype("float32").tobytes()
+
+    assert len(set(map(momentum, [1_700_000_000, 1_700_000_001, np.uint64(2**64 - 1), 1_700_000_000]))) == 3
+    for make in (lambda: ox.SGD(loss_scale_factor=1e-45), lambda: ox.LossScaleOptimizer(ox.SGD(), 1e-45)):
+        with pytest.raises(ValueError, match="scale.*range"):
+            make()

@@ -407,3 +407,16 @@ def test_an_eager_loop_gives_the_same_bits_once_it_runs_as_a_graph(name, native,
     with pytest.raises(tf.errors.InvalidArgumentError, match="has index -1"):
         apply(optimizer, gradients[0], variables)
     assert_same_bits(snapshot(variables + optimizer.variables), snapshot(expected + eager.variables))
+
+
+@on_tensorflow
+def test_no_xla_where_keras_would_use_none(monkeypatch):
+    from keras_optx.backends.tensorflow import graphs, internals
+
+    monkeypatch.setenv("KERAS_OPTX_LOWERING", "portable")
+    monkeypatch.setattr(internals, "is_op_determinism_enabled", lambda: True)
+    monkeypatch.delattr(graphs, "under_xla")
+    case = table.Case("Adam", {"lazy": True, "global_clipnorm": 1.0})
+    variables, optimizer, reference = table.train(case, *table.stream(sparse=table.SPARSE, steps=2), ["float32"] * 5)
+    assert_close(variables, reference.weights)
+    assert optimizer.lowering == "plain"

@@ -170,3 +170,14 @@ def test_another_tensorflow_or_compiler_builds_its_own_op_library(ops, monkeypat
             assert tf_library.library().cached() is None
     monkeypatch.setattr(tf_library, "find_compiler", lambda: toolchain.Compiler(("g++", "-fwrapv")))
     assert tf_library.library().cached() is None
+
+
+def test_a_gpu_is_checked_under_the_number_that_cuda_gives_it(monkeypatch):
+    from keras_optx.lowering.tf_native import cuda_ordinal
+
+    cards = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in (1, 3)]
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: cards)
+    monkeypatch.setattr(
+        tf.config, "get_logical_device_configuration", lambda card: [0, 0] if card is cards[0] else None
+    )
+    assert list(map(cuda_ordinal, range(3))) == [1, 1, 3]

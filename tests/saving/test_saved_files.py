@@ -148,4 +148,5 @@ def test_modules_that_have_moved_are_imported_by_their_old_names():
     from keras_optx.groups import Group
 
     assert Group is ox.groups.Group is ox.Group
+    assert ox.groups.layerwise_decay is ox.layerwise_decay
     assert ox.hyperparameters.Number is ox.rules.Number

@@ -5,7 +5,7 @@ import contextlib
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, apply, assert_same_bits, fit, small_model, snapshot, variable
+from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, no_warning, small_model, snapshot, variable
 
 import keras_optx as ox
 
@@ -259,3 +259,16 @@ def test_summary(lowering):
     row = next(line for line in printed[0].splitlines() if "[base]" in line)
     assert all(part in row for part in ("low/kernel", " 20 ", "lr_multiplier=0.25", "160.00 B", lowering))
     assert all(part in printed[0] for part in ("learning_rate=0.5", "Total state: 360.00 B", "ClipNorm(limit=2.0"))
+
+
+@pytest.mark.once
+def test_layerwise_decay_opens_a_backbone_or_names_it():
+    backbone = small_model()
+    model = keras.Sequential([keras.Input((4,)), backbone, keras.layers.Dense(1, name="task")])
+    with pytest.warns(UserWarning, match=f"'{backbone.name}'.*nested=True"):
+        assert len(ox.layerwise_decay(model, 0.5)) == 2
+    with no_warning("nested"):
+        assert len(ox.layerwise_decay(model, 0.5, nested=False)) == 2
+        optimizer, before = ox.SGD(1, groups=ox.layerwise_decay(model, 0.5, nested=True)), snapshot(model.weights)
+    apply(optimizer, [np.ones(w.shape) for w in model.weights], model.weights)
+    assert_close(model.weights, [w - 0.5 ** (3 - i // 2) for i, w in enumerate(before)])
