@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import socket
@@ -28,13 +29,28 @@ import keras_optx as ox
 
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, help="run only every n-th test")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of a sampled test on every lowering")
+
+
+def _sampled_out(items):
+    """Cases that XLA would have to compile. PyTorch runs them all, and each lowering here takes other ones."""
+    seen = collections.Counter()
+    for item in items if BACKEND != "torch" else ():
+        if marker := item.get_closest_marker("sampled"):
+            key = item.function, item.callspec.params.get("lowering")
+            seen[key] += 1
+            if (seen[key] + (BACKEND == "jax") + 2 * (key[1] == "portable")) % marker.args[0]:
+                yield item
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    left_out = set() if config.getoption("exhaustive") else set(_sampled_out(items))
+
     def applies(item):
         is_elsewhere = item.get_closest_marker("once") and BACKEND != "torch"  # Which starts and runs fastest.
-        return not is_elsewhere and all(BACKEND in marker.args for marker in item.iter_markers("only"))
+        is_ours = all(BACKEND in marker.args for marker in item.iter_markers("only"))
+        return is_ours and not is_elsewhere and item not in left_out
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = list(filter(applies, items))[:: config.getoption("every")]

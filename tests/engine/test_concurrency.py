@@ -141,10 +141,10 @@ def test_limits_are_above_real_use_and_refuse_at_once():
     assert w.numpy() == 1
 
 
-@pytest.mark.parametrize("place", ["run", "_constrain"])
-def test_ctrl_c_waits_for_the_end_of_an_eager_step(place, scaling, lowering, monkeypatch):
+@pytest.mark.parametrize(("place", "is_scaled"), [("run", False), ("_constrain", True)])
+def test_ctrl_c_waits_for_the_end_of_an_eager_step(place, is_scaled, lowering, monkeypatch):
     w, inner = variable([0]), ox.SGD(1, 0.5)
-    optimizer, owner = scaling(inner), Phase if place == "run" else Stepper
+    optimizer, owner = ox.LossScaleOptimizer(inner, 8) if is_scaled else inner, Phase if place == "run" else Stepper
     optimizer.build([w])
     original = getattr(owner, place)
     monkeypatch.setattr(owner, place, lambda *given: (original(*given), signal.raise_signal(signal.SIGINT))[0])

@@ -243,7 +243,7 @@ def test_a_complex_variable_is_a_pair_of_reals(in_graph, lowering):
 
 def test_minimize_goes_down_for_a_complex_variable():
     z = variable([3 + 2j], "complex64")
-    ox.SGD(0.1).minimize(lambda: keras.ops.sum(keras.ops.real(z) ** 2 + keras.ops.imag(z) ** 2), [z])
+    ox.SGD(0.1).minimize(lambda: keras.ops.sum(keras.ops.real(z.value) ** 2 + keras.ops.imag(z.value) ** 2), [z])
     np.testing.assert_allclose(z.numpy(), [2.4 + 1.6j], rtol=1e-6)
     with pytest.raises(NotImplementedError, match="complex"):
         ox.Adafactor().build([z])

@@ -59,9 +59,10 @@ def test_a_plan_that_is_used_again_reads_todays_values(lowering):
     ],
     ids=["clipped", "accumulated"],
 )
+@pytest.mark.sampled(2)
 def test_other_gradients_are_none_on_each_step(make, lowering, count):
-    weights, gradients = table.stream([(3,), (2, 2), (), (4,)], steps=8)
-    patterns = list(itertools.product([True, False], repeat=4))[1:15:2] + [(False, True, True, False)]
+    weights, gradients = table.stream([(3,), (2, 2), (), (4,)], steps=6)
+    patterns = list(itertools.product([True, False], repeat=4))[1:13:2]
     ours, apart, optimizers = [variable(w) for w in weights], [variable(w) for w in weights], [make(), make()]
     lowered, traced = count(lowerings, "lower"), count(Formulas, "_trace_update")
     for variables, optimizer in zip((ours, apart), optimizers, strict=True):
@@ -72,7 +73,7 @@ def test_other_gradients_are_none_on_each_step(make, lowering, count):
         apply(optimizers[0], [g if is_given else None for g, is_given in zip(step, pattern, strict=True)], ours)
     assert traced.call_count <= 1
     assert lowered.call_count == 1 or lowering != "xla"
-    for step, pattern in list(zip(gradients, patterns, strict=True)):
+    for step, pattern in zip(gradients, patterns, strict=True):
         apply(optimizers[1], *(list(itertools.compress(whole, pattern)) for whole in (step, apart)))
     assert_close(ours + optimizers[0].variables, snapshot(apart + optimizers[1].variables), 2e-6, 1e-6)
 

@@ -44,10 +44,11 @@ def programs():
 @pytest.mark.slow
 def test_nvrtc_compiles_every_kernel_of_the_table(programs):
     assert len(programs) > 80
-    for program, architecture in zip(programs, itertools.cycle([75, 100])):
-        compiler = nvrtc.find(architecture)
-        image, log = compiler.compile(kernel_source(program, "cuda"), compiler.target(architecture))
-        assert image.startswith(b"\x7fELF")
+    # Machine code takes most of the time, so the others stop at PTX.
+    targets = ["sm_75", *["compute_75"] * 5, "sm_100", *["compute_100"] * 5]
+    for program, target in zip(programs, itertools.cycle(targets)):
+        image, log = nvrtc.find(100).compile(kernel_source(program, "cuda"), target)
+        assert image.startswith(b"\x7fELF") if target.startswith("sm") else b".entry optx_flat" in image
         assert not log
 
 

@@ -173,6 +173,8 @@ def test_another_tensorflow_or_compiler_builds_its_own_op_library(ops, monkeypat
 
 
 def test_a_gpu_is_checked_under_the_number_that_cuda_gives_it(monkeypatch):
+    import tensorflow as tf
+
     from keras_optx.lowering.tf_native import cuda_ordinal
 
     cards = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in (1, 3)]

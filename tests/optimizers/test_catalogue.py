@@ -59,6 +59,7 @@ def test_every_class_has_a_row_its_maths_and_its_paper():
         ),
     ],
 )
+@pytest.mark.sampled(2)
 def test_matches_optax(ours, name, arguments):
     import optax
 
@@ -75,6 +76,7 @@ def test_matches_optax(ours, name, arguments):
 
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("name", ["nadam", "lamb", "muon", "adafactor", "schedulefreeadamw", "novograd", "lookahead"])
+@pytest.mark.sampled(2)
 def test_classes_with_unusual_state_pass_the_public_check(name):
     inner = [ox.Lamb(0.01)] if name == "lookahead" else [0.01]
     ox.testing.check_optimizer(functools.partial(ox.create, name, *inner))
@@ -88,6 +90,7 @@ def test_classes_with_unusual_state_pass_the_public_check(name):
     ],
     ids=["muon", "lookahead"],
 )
+@pytest.mark.sampled(2)
 def test_fit_resumes_from_a_saved_model(make, tmp_path):
     model = small_model()
     model.compile(make(), "mse")

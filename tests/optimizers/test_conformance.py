@@ -15,6 +15,7 @@ FLOAT32, FLOAT64 = itertools.repeat("float32"), itertools.repeat("float64")
 
 @pytest.mark.parametrize("lowering", OWN_LOWERING, indirect=True)
 @pytest.mark.parametrize("case", table.STOCK, ids=str)
+@pytest.mark.sampled(3)
 def test_matches_stock_keras(case, lowering):
     weights, gradients = table.stream()
     ours, optimizer, _ = table.train(case, weights, gradients, FLOAT32)
@@ -30,6 +31,7 @@ def test_matches_stock_keras(case, lowering):
 
 
 @pytest.mark.parametrize("case", table.STOCK + table.OURS, ids=str)
+@pytest.mark.sampled(3)
 def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, lowering):
     weights, gradients = table.stream(sparse=table.SPARSE)
     # Compiling takes the time, so XLA has each case in one type: the one here on TensorFlow, and the other on JAX.
@@ -45,6 +47,7 @@ def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, l
 
 
 @pytest.mark.parametrize("case", table.GUARDED, ids=str)
+@pytest.mark.sampled(3)
 def test_guards_match_the_formula(case, lowering):
     weights, gradients = table.stream(sparse=table.SPARSE, steps=10)
     table.spoil(case, gradients)

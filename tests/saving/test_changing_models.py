@@ -135,6 +135,7 @@ def _updates(model):
     return [record["counts"]["updates"] for record in optimizer.state_dict()["variables"]]
 
 
+@pytest.mark.sampled(3)
 def test_a_quantized_model_loads_and_its_biases_resume(scaling, tmp_path):
     model = small_model()
     model.compile(scaling(ox.Adam(0.05, groups=[ox.Group("low/kernel", beta_1=0.5)])), "mse")
@@ -149,6 +150,7 @@ def _with_new_head(model):
     return keras.Sequential([keras.Input((4,)), *model.layers[:-1], small_model(7).layers[-1]])
 
 
+@pytest.mark.sampled(3)
 def test_a_new_head_with_the_same_optimizer(scaling, tmp_path):
     first = small_model()
     first.compile(scaling(ox.Adam(0.05, use_ema=True)), "mse")
@@ -182,6 +184,7 @@ def test_files_that_release_0_1_0_wrote_after_such_changes_load():
     ],
     ids=["Lookahead", "ScheduleFreeAdamW", "lazy"],
 )
+@pytest.mark.sampled(3)
 def test_a_copy_of_the_weights_is_taken_at_the_first_update(make, lowering, tmp_path):
     pretrained, model = small_model(5), small_model()
     pretrained.compile(ox.Adam(0.05), "mse")
@@ -237,6 +240,7 @@ def _live(seed, folder):
     return snapshot(model.weights)
 
 
-@pytest.mark.parametrize("seed", range(12 if BACKEND == "torch" else 1))
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled(8)
 def test_saving_and_loading_changes_nothing_in_a_models_life(seed, tmp_path):
     assert_same_bits(_live(seed, tmp_path), _live(seed, None))

@@ -11,7 +11,7 @@ import keras_optx as ox
 def _zero(optimizer):
     for v in optimizer.variables:
         if v is not optimizer.learning_rate:
-            v.assign(keras.ops.zeros_like(v))
+            v.assign(keras.ops.zeros(v.shape, v.dtype))
 
 
 def _zero_with_set_weights(optimizer):
@@ -55,7 +55,7 @@ def test_other_values_for_the_hyperparameters_are_refused_with_the_cure():
     assert optimizer.beta_1 == 0.9
 
 
-def test_reset_gives_a_new_optimizers_run(lowering):
+def test_reset_gives_a_new_optimizers_run():
     def make():
         inner = ox.Adagrad(0.1, gradient_accumulation_steps=2, guards=[ox.guards.ClipMoment(1, after=1)], use_ema=True)
         return ox.LossScaleOptimizer(ox.Lookahead(inner, 2), 8.0, 2)

@@ -148,6 +148,7 @@ def _continue_alike(model, loaded):
     assert_same_bits(everything(loaded), everything(model))
 
 
+@pytest.mark.sampled(3)
 def test_exclusions_and_accumulators_are_kept(scaling, tmp_path):
     model, optimizer = small_model(), ox.AdamW(0.01, 5.0, gradient_accumulation_steps=2)
     optimizer.exclude_from_weight_decay([model.weights[0]], ["bias"])
@@ -156,6 +157,7 @@ def test_exclusions_and_accumulators_are_kept(scaling, tmp_path):
     _continue_alike(model, _reloaded(model, tmp_path))
 
 
+@pytest.mark.sampled(3)
 def test_freezing_after_training_keeps_the_rest_exact(scaling, tmp_path):
     model = small_model()
     model.compile(scaling(ox.Adam(0.01, groups=[ox.Group("low|middle", lr_multiplier=0.5)])), "mse")
@@ -166,6 +168,7 @@ def test_freezing_after_training_keeps_the_rest_exact(scaling, tmp_path):
     _continue_alike(model, loaded)
 
 
+@pytest.mark.sampled(3)
 def test_state_that_arrived_out_of_order_is_saved_in_the_order_of_the_model(scaling, tmp_path):
     model = small_model()
     model.get_layer("low").trainable = False
@@ -287,6 +290,7 @@ def test_set_weights():
 
 
 @pytest.mark.parametrize("case", table.STOCK, ids=str)
+@pytest.mark.sampled(3)
 def test_from_keras_goes_on_where_keras_stopped(case):
     weights, gradients = table.stream(table.SHAPES[:2])
     results = []

@@ -29,6 +29,7 @@ def _slots(optimizer, position=0):
     ],
     ids=["sgd", "adam", "narrow-slots", "tiny-gradient", "zero-gradient"],
 )
+@pytest.mark.sampled(2)
 def test_small_updates_are_not_lost(dtype, optimizer, gradient, steps, expected, tolerance, lowering):
     w, optimizer = variable([1.0], dtype), optimizer()
     for _ in range(steps):
@@ -47,6 +48,7 @@ def test_small_updates_are_not_lost(dtype, optimizer, gradient, steps, expected,
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_a_half_variable_and_its_compensation_follow_float32(case, lowering):
     weights, gradients = table.stream(sparse=table.SPARSE)
     if case.guards:

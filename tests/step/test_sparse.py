@@ -133,6 +133,7 @@ def test_a_table_of_more_than_two_billion_elements():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(3)
 def test_sparse_equals_dense_over_random_rules_shapes_and_duplicates(seed, lowering):
     random = np.random.default_rng(seed)
     cases = [case for case in table.STOCK + table.OURS if not case.groups and "lazy" not in str(case).lower()]

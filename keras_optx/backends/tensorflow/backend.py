@@ -160,7 +160,7 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         if isinstance(given, tf.SparseTensor):
             given = tf.scatter_nd(given.indices, given.values, given.dense_shape)
         if not isinstance(given, tf.Tensor):
-            given = tf.convert_to_tensor(given, dtype_hint=dtype)
+            given = tf.convert_to_tensor(given, dtype_hint=None if np.iscomplexobj(given) else dtype)
         return _with_shape(self.converted(given, dtype), shape, name)
 
     shape_of = staticmethod(internals.shape_of)
