@@ -30,6 +30,7 @@ class Backend(Placement, abc.ABC):
     has_stateless_apply = True
     finds_variables = False  # Whether `differentiate` can tell which variables a loss uses.
     fit_is_stateless = False  # Whether `fit` takes the optimizer's variables, and pairs them up by position.
+    writes_in_place = False  # Whether a view of a variable's value goes on showing it.
     narrows_initial_values = False  # Whether Keras makes float32 of what a variable's initializer returns.
 
     # Arithmetic.
@@ -162,6 +163,14 @@ class Backend(Placement, abc.ABC):
     @abc.abstractmethod
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         """`given` as a tensor or as rows of type `dtype`. Shapes that are known now are left to the caller."""
+
+    def form(self, shape: tuple[int, ...], dtype: str) -> Hashable:
+        """What `forms_of` gives for a dense tensor that needs no conversion."""
+        return shape, dtype
+
+    def forms_of(self, given: Sequence[Any]) -> list[Hashable] | None:
+        """For checking many gradients at once. `None` if they have to be looked at one by one."""
+        return None
 
     def converted(self, x: Tensor, dtype: str) -> Tensor:
         """A cast that drops no imaginary part."""

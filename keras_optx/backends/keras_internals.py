@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.backend.common.variables import get_autocast_scope
 
 _JAX_STATE_READERS = ("_get_jax_state", "_get_state_sharding_spec")
 _STATE_WALKERS = ("_save_state", "_load_state")
@@ -108,6 +109,11 @@ def is_emptied(variable: keras.Variable) -> bool:
 
 def in_stateless_scope() -> bool:
     return get_stateless_scope() is not None
+
+
+def in_any_scope() -> bool:
+    """Whether a variable's value may be another than the one that it holds."""
+    return get_stateless_scope() is not None or get_autocast_scope() is not None
 
 
 def default_device() -> str:

@@ -1,7 +1,8 @@
 """PyTorch."""
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import keras
@@ -15,6 +16,7 @@ from keras_optx.ir.program import OPERATIONS
 
 _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", *BITWISE)
 _MOST_LITERALS = 4096
+_FORM = operator.attrgetter("shape", "dtype", "layout")
 
 
 class TorchBackend(Backend):
@@ -22,7 +24,7 @@ class TorchBackend(Backend):
     portable_name = "plain"
     scalar_dtype = "float32" if torch.backends.mps.is_available() else "float64"
     native_lowering = "keras_optx.lowering.torch_native:TorchLowering"
-    narrows_initial_values = True
+    narrows_initial_values = writes_in_place = True
     functions = {
         **{name: getattr(torch, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(torch, name)},
         "equal": torch.eq,
@@ -104,6 +106,25 @@ class TorchBackend(Backend):
         else:
             super().write_rows(variable, indices, rows)
 
+    def read(self, variable: Variable) -> Tensor:
+        return variable.value if (held := _held(variable)) is None else held
+
+    def add(self, variable: Variable, increment: Tensor) -> None:
+        if (held := _held(variable)) is None or type(increment) not in (int, torch.Tensor):
+            return super().add(variable, increment)
+        held.add_(increment)
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        if (held := _held(variable)) is None or type(value) is not torch.Tensor or value.shape != held.shape:
+            return super().write(variable, value)
+        held.copy_(value)
+
+    def form(self, shape: tuple[int, ...], dtype: str) -> Hashable:
+        return shape, getattr(torch, dtype), torch.strided
+
+    def forms_of(self, given: Sequence[Any]) -> list[Hashable] | None:
+        return list(map(_FORM, given)) if set(map(type, given)) == {torch.Tensor} else None
+
     def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
         if type(given) is torch.Tensor and given.layout is torch.strided and given.dtype is getattr(torch, dtype):
             return given
@@ -136,3 +157,10 @@ class TorchBackend(Backend):
             return (torch.compiler.disable(plain) if torch.compiler.is_compiling() else plain)(*args, **kwargs)
 
         return cast(Function, run)
+
+
+def _held(variable: Variable) -> Tensor:
+    """In a step, the tensor that may be used directly. Keras's own accessors take longer than a small step."""
+    if type(variable) is not keras.Variable or torch.is_grad_enabled() or keras_internals.in_any_scope():
+        return None
+    return variable._value if type(variable._value) is torch.nn.Parameter else None

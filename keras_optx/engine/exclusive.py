@@ -1,5 +1,6 @@
 """Keeps a step whole: one thread at a time plans, traces or eagerly runs one, and signals wait for its end."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, which takes longer than a small step.
 import contextlib
 import functools
 import os
@@ -41,7 +42,7 @@ def exclusive(function: Function) -> Function:
 def uninterrupted() -> Iterator[None]:
     """Puts off Ctrl-C until the end. A second one goes through, in case the step is compiling or stuck."""
     is_main = threading.current_thread() is threading.main_thread()
-    handlers: dict[int, Any] = {n: h for n in _STOPPING if is_main and callable(h := signal.getsignal(n))}
+    handlers: dict[int, Any] = {n: h for n in _STOPPING if is_main and callable(h := _signal.getsignal(n))}
     waiting: dict[int, Any] = {}
 
     def wait(number: int, frame: Any) -> None:
@@ -52,10 +53,10 @@ def uninterrupted() -> Iterator[None]:
 
     try:
         for number in handlers:
-            signal.signal(number, wait)
+            _signal.signal(number, wait)
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         for number, frame in waiting.items():
             handlers[number](number, frame)

@@ -15,6 +15,8 @@ def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tu
     """The gradients that are not `None`, in standard form, and the kind of each variable's."""
     if len(given) != len(entries):
         raise ValueError(f"Expected a gradient for each of {len(entries)} variables. Received {len(given)}.")
+    if backend.forms_of(given) == [entry.usual_gradient for entry in entries]:
+        return list(given), (DENSE,) * len(entries)
     gradients, kinds = [], []
     for gradient, entry in zip(given, entries, strict=True):
         if gradient is None:

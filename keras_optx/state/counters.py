@@ -82,7 +82,8 @@ class Counts:
         for page, positions in self._places:
             is_ours = positions >= 0
             if isinstance(increments, int):
-                backend.add(page, backend.literal(is_ours * increments, page.dtype))
+                is_whole = len(self._places) == 1 and len(positions) == len(self.indices)
+                backend.add(page, increments if is_whole else backend.literal(is_ours * increments, page.dtype))
             else:
                 own = backend.cast(increments, page.dtype)
                 own = backend.take(own, np.maximum(positions, 0).tolist()) if len(own.shape) else own

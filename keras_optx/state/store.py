@@ -56,6 +56,7 @@ class Entry:
         if self.arithmetic_dtype not in DTYPES:
             trained = ", ".join((*DTYPES, *HALF_DTYPES, *_PARTS_OF_COMPLEX))
             raise ValueError(f"Variable '{self.name}' is {self.dtype}, and keras-optx trains {trained} variables.")
+        self.usual_gradient = None if self.is_complex else backend.form(self.shape, self.arithmetic_dtype)
 
     @property
     def is_listed(self) -> bool:

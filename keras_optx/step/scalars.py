@@ -65,6 +65,19 @@ class Lineup:
         self._entries = entries
         self._store = store
         self._counts: dict[SlotSpec, Counts] = {}
+        self._views: tuple[Tensor, dict[Hashable, Tensor]] = (None, {})
+
+    def hyperparameters(self, keys: Sequence[Hashable]) -> dict[Hashable, Tensor]:
+        """The rows of the table: each one number if the variables share a group, and otherwise a vector."""
+        table = backend.read(self._store.table)
+        if len(self.distinct_groups) > 1:
+            return dict(zip(keys, backend.unstack(backend.take(table, self.groups, axis=1)), strict=True))
+        if table is self._views[0]:
+            return self._views[1]
+        column = backend.reshape(table, (-1,)) if table.shape[1] == 1 else table[:, self.groups[0]]
+        rows = dict(zip(keys, backend.unstack(column), strict=True))
+        self._views = (table, rows) if backend.writes_in_place else self._views
+        return rows
 
     def counts(self, spec: SlotSpec) -> Counts:
         if spec not in self._counts:
@@ -145,11 +158,7 @@ class Scalars:
 
     @functools.cached_property
     def _table(self) -> dict[Hashable, Tensor]:
-        lineup, is_shared = self._lineup, len(self._lineup.distinct_groups) == 1
-        groups = lineup.distinct_groups if is_shared else lineup.groups
-        table = backend.take(backend.read(self._sources.store.table), groups, axis=1)
-        parts = backend.unstack(backend.reshape(table, (-1,)) if is_shared else table)
-        return dict(zip(self._sources.table_keys, parts, strict=True))
+        return self._lineup.hyperparameters(self._sources.table_keys)
 
 
 def _folded(seed: int) -> int:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -140,6 +140,7 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
             tf.raw_ops.AssignVariableOp(resource=copy.handle, value=value, validate_shape=True)
 
     def add(self, variable: Variable, increment: Tensor) -> None:
+        increment = np.full(variable.shape, increment).tolist() if isinstance(increment, int) else increment
         for copy in self.copies(variable):
             tf.raw_ops.AssignAddVariableOp(resource=copy.handle, value=tf.convert_to_tensor(increment, copy.dtype))
 
@@ -162,6 +163,12 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         if not isinstance(given, tf.Tensor):
             given = tf.convert_to_tensor(given, dtype_hint=None if np.iscomplexobj(given) else dtype)
         return _with_shape(self.converted(given, dtype), shape, name)
+
+    def form(self, shape: tuple[int, ...], dtype: str) -> Hashable:
+        return shape, tf.as_dtype(dtype).as_datatype_enum
+
+    def forms_of(self, given: Sequence[Any]) -> list[Hashable] | None:
+        return internals.forms_of(given) if set(map(type, given)) == {tf.__internal__.EagerTensor} else None
 
     shape_of = staticmethod(internals.shape_of)
 

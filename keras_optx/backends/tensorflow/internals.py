@@ -38,6 +38,10 @@ def shape_of(x: tf.Tensor) -> tuple[int | None, ...]:
     return x._shape_tuple()  # Many times faster than going through a `TensorShape`.
 
 
+def forms_of(eager_tensors: Sequence[tf.Tensor]) -> list[Any]:
+    return [(x._shape_tuple(), x._datatype_enum()) for x in eager_tensors]
+
+
 def per_replica(values: Sequence[Any]) -> Any:
     return PerReplica(values)
 
