@@ -47,15 +47,34 @@ def _dense(workload):
     return [adam, full]
 
 
-def _under_xla(workload, recipe):
-    label = f"{'Adam' if recipe == 'adam' else 'AdamW + clip + average'}, {workload}, XLA"
-    return _rows(label, workload, f"optx:{recipe}:xla", ("Keras, XLA", f"keras:{recipe}:xla", 1.0))
+def _under_xla(workload, recipe, mode):
+    """`mode` is `xla`, on TensorFlow, or `jax`."""
+    where = mode.upper()
+    label = f"{'Adam' if recipe == 'adam' else 'AdamW + clip + average'}, {workload}, {where}"
+    ours, stock, is_large = f"optx:{recipe}:{mode}", f"keras:{recipe}:{mode}", workload != "small"
+    return [
+        *_rows(label, workload, ours, ("Keras", stock, 1.3 if is_large else 1.0)),
+        *_rows(f"first step, {label}", workload, ours, ("Keras", stock, 2.5 if is_large else 1.0, "first")),
+        *(
+            _rows(label, workload, ours, ("Optax", f"optax:{recipe}:-"))
+            if (mode, workload) == ("jax", "resnet50")
+            else ()
+        ),
+    ]
 
 
-def _on_jax(recipe):
-    label = f"{'Adam' if recipe == 'adam' else 'AdamW + clip + average'}, resnet50, JAX"
-    peers = ("Keras, JAX", f"keras:{recipe}:jax", 1.0), ("Optax", f"optax:{recipe}:-")
-    return _rows(label, "resnet50", f"optx:{recipe}:jax", *peers)
+def _all_under_xla(mode):
+    large = [(workload, recipe) for workload in ("resnet50", "bert") for recipe in ("adam", "full")]
+    return [_under_xla(workload, recipe, mode) for workload, recipe in [("small", "adam"), *large]]
+
+
+def _recommender(mode):
+    stock = f"keras:adam:{mode}"
+    where = {"graph": "TensorFlow", "xla": "TensorFlow with XLA", "jax": "JAX", "torch": "PyTorch"}[mode]
+    return [
+        *_rows(f"fit, recommender, lazy, {where}", "fit-recommender", f"optx:lazy:{mode}", ("Keras", stock, 20.0)),
+        *_rows(f"fit, recommender, {where}", "fit-recommender", f"optx:adam:{mode}", ("Keras", stock, 3.0)),
+    ]
 
 
 def _fit(model, mode):
@@ -103,11 +122,9 @@ SUITES = {
             *_rows("AdamW + clip + average, 6 tensors, eager", "tiny", "optx:full:eager", ("PyTorch", "torch:full:-")),
         ],
     ],
-    "xla": [
-        _under_xla("small", "adam"),
-        *(_under_xla(workload, recipe) for workload in ("resnet50", "bert") for recipe in ("adam", "full")),
-    ],
-    "jax": [_on_jax("adam"), _on_jax("full")],
+    "xla": _all_under_xla("xla"),
+    "jax": _all_under_xla("jax"),
+    "rows": [_recommender(mode) for mode in ("jax", "torch", "xla", "graph")],
     "fit": [_fit(model, mode) for model in ("mlp", "transformer") for mode in ("graph", "xla")],
     "sparse": [
         [
@@ -125,7 +142,7 @@ SUITES = {
             *_rows("default Adam, sparse, XLA", "sparse", "optx:adam:xla", ("Keras, XLA", "keras:adam:xla", 1.0)),
         ],
         [Row("lazy Adam, 10M rows / 1M rows", "sparse-x10 optx:lazy:graph", "sparse optx:lazy:graph", 1 / 1.5)],
-        _rows("fit, recommender, lazy", "fit-recommender", "optx:lazy:graph", ("Keras", "keras:adam:graph", 25.0)),
+        _rows("lazy Adam, XLA", "sparse", "optx:lazy:xla", ("ours, outside XLA", "optx:lazy:graph", 1 / 1.5)),
     ],
     "torch": [
         _on_torch("Adam", "resnet50", "adam", ("PyTorch fused", "torch:adam:-", 1.0), ("Keras", "keras:adam:torch")),
@@ -184,7 +201,9 @@ GPU_SUITES = {
         _on_torch("Adam", "tiny", "adam", ("PyTorch fused", "torch:adam:-")),
         _on_torch("lazy Adam", "sparse", "lazy", ("PyTorch SparseAdam", "torch:lazy:-", 5.0)),
     ],
+    "gpu-jax": [_under_xla("resnet50", "full", "jax"), _recommender("jax")],
     "gpu-tensorflow": [
+        _under_xla("resnet50", "full", "xla"),
         _rows("Adam, bert", "bert", "optx:adam:graph", ("Keras, XLA", "keras:adam:xla", 1.0)),
         _rows("lazy Adam", "sparse", "optx:lazy:graph", ("Keras, XLA", "keras:adam:xla")),
     ],

@@ -195,7 +195,7 @@ def keras_step(workload, recipe, library, mode):
         arguments = gradients + next(batches)
         if not traced:
             traced.append(function.get_concrete_function(*arguments))
-            _check_lowering(optimizer, mode)
+            _check_lowering(optimizer)
         # In real training the gradients are made in the graph, so checking them as arguments is left out.
         traced[0]._call_flat(arguments, traced[0].captured_inputs)
 
@@ -219,14 +219,13 @@ def mirrored_step(workload, recipe, library):
         optimizer.apply([tf.convert_to_tensor(gradient) for gradient in gradients], variables)
 
     step = tf.function(lambda: strategy.run(on_replica), autograph=False).get_concrete_function()
-    _check_lowering(optimizer, "graph")
+    _check_lowering(optimizer)
     return step
 
 
-def _check_lowering(optimizer, mode):
-    expected = "xla" if mode == "xla" else "native"
-    if not getattr(optimizer, "lowering", expected).startswith(expected):
-        raise RuntimeError(f"Expected the {expected} lowering, and got {optimizer.lowering}.")
+def _check_lowering(optimizer):
+    if not getattr(optimizer, "lowering", "native").startswith("native"):
+        raise RuntimeError(f"Expected the native lowering, and got {optimizer.lowering}.")
 
 
 def _model_and_data(workload):
@@ -256,16 +255,20 @@ def _model_and_data(workload):
 def fit_epoch(workload, recipe, library, mode):
     """Returns a function that runs one epoch, and the number of steps in it."""
     import keras
-    import tensorflow as tf
 
     keras.utils.set_random_seed(0)
     model, x, y, batch_size = _model_and_data(workload)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(_optimizer(library, recipe, None), loss, jit_compile=mode == "xla")
-    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size).cache()
+    model.compile(_optimizer(library, recipe, None), loss, jit_compile=mode in ("xla", "jax"))
+    if mode in ("jax", "torch"):
+        data = {"x": x, "y": y, "batch_size": batch_size}
+    else:
+        import tensorflow as tf
+
+        data = {"x": tf.data.Dataset.from_tensor_slices((x, y)).batch(batch_size).cache()}
 
     def epoch():
-        model.fit(batches, verbose=0, shuffle=False)
-        _check_lowering(model.optimizer, mode)
+        model.fit(**data, verbose=0, shuffle=False)
+        _check_lowering(model.optimizer)
 
     return epoch, len(x) // batch_size

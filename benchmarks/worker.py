@@ -26,7 +26,7 @@ def _timed(function, repeats=1):
 def main(workload, contestant):
     library, recipe, mode = contestant.split(":")
     os.environ.update(KERAS_BACKEND=mode if mode in ("jax", "torch") else "tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
-    os.environ["KERAS_OPTX_LOWERING"] = "auto" if mode in ("jax", "xla") else "native"
+    os.environ["KERAS_OPTX_LOWERING"] = "native"
     # On a GPU the host runs ahead, as it does in training, and the slower of the two sets the time.
     repeats = 1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else 20
     steps_per_call = 1

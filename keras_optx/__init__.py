@@ -8,6 +8,7 @@ from keras.optimizers import serialize
 from keras_optx import _moved, callbacks, compat, guards, rules, schedules, testing
 from keras_optx.backends import backend as _backend
 from keras_optx.catalogue import create, deserialize, from_keras, get
+from keras_optx.engine.lookups import sparse_gradients
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.lowering import load_ops, set_lowering
 from keras_optx.native.toolchain import NativeUnavailableError
@@ -100,5 +101,6 @@ __all__ = [
     "schedules",
     "serialize",
     "set_lowering",
+    "sparse_gradients",
     "testing",
 ]

@@ -15,14 +15,15 @@ def _on_a_gpu() -> str:
     if (driver := nvrtc.driver_version()) is None:
         return "there is no CUDA driver"
     try:
-        return f"native-cuda, once checked; NVRTC {nvrtc.find().version}, driver {driver // 1000}.{driver % 1000 // 10}"
+        versions = f"NVRTC {nvrtc.find().version}, driver {driver // 1000}.{driver % 1000 // 10}"
+        return f"native-cuda, once checked, but under XLA only in the mode `native`; {versions}"
     except toolchain.NativeUnavailableError as error:
         return f"{backend.portable_name}; not native because: {error}"
 
 
 def info() -> None:
     """Says what would run here, and why. Builds nothing."""
-    (mode, obstacle), native = lowering.situation(), lowering.native_class()
+    mode, obstacle, _ = lowering.situation()
     facts = {
         "keras-optx": keras_optx.__version__,
         "keras": f"{keras.__version__}, on {backend.name} {sys.modules[backend.name].__version__}",
@@ -32,8 +33,7 @@ def info() -> None:
     try:
         compiler = toolchain.find_compiler()
         facts["compiler"] = compiler.run(["--version"]).partition("\n")[0]
-        if native:
-            facts["library"] = str(native.library().cached() or "not built yet; the first step builds it")
+        facts["library"] = str(lowering.native_host().library().cached() or "not built yet; the first step builds it")
     except toolchain.NativeUnavailableError as error:
         facts["compiler"], obstacle = "none that works", obstacle or str(error)
     if mode == "portable":
@@ -41,7 +41,7 @@ def info() -> None:
     if obstacle:
         facts["lowering"] = f"{'none' if mode == 'native' else backend.portable_name}; not native because: {obstacle}"
     else:
-        facts["lowering"] = f"native-cpu{native.remark}"
+        facts["lowering"] = "native-cpu"
         facts["on a GPU"] = _on_a_gpu()
     for name, fact in facts.items():
         print(f"{name + ':':12}{fact}")

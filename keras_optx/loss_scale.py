@@ -1,17 +1,13 @@
 """Dynamic loss scaling that costs what the gradients cost."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import keras
 
-from keras_optx.backends import Copies, Rows, Tensor, Variable, backend, keras_internals
-from keras_optx.engine import loops
-from keras_optx.engine.exclusive import exclusive, uninterrupted
-from keras_optx.engine.roster import as_list
-from keras_optx.engine.stepper import Gathered
+from keras_optx.backends import Tensor, Variable, backend, keras_internals
+from keras_optx.engine import loops, scaling
 from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.settings import hyperparameters
 from keras_optx.step.plan import Action
@@ -85,12 +81,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     @backend.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None) -> None:
-        self._if_finite(Action.APPLY, grads, trainable_variables)
+        scaling.step_if_finite(self, parts_of(self.inner_optimizer).stepper, Action.APPLY, grads, trainable_variables)
 
     @backend.untraced
     def accumulate(self, grads: Sequence[Any], variables: Sequence[Variable] | None = None) -> None:
         """Adds unscaled gradients to the sums that `step` will apply, unless they overflowed."""
-        self._if_finite(Action.ACCUMULATE, grads, variables)
+        scaling.step_if_finite(self, parts_of(self.inner_optimizer).stepper, Action.ACCUMULATE, grads, variables)
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
         """As the inner optimizer's, with the loss scaled."""
@@ -104,35 +100,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         )
 
     def check_finite(self, grads: Sequence[Any]) -> Tensor:
-        values = [g.values if isinstance(g, Rows) or hasattr(g, "dense_shape") else g for g in grads if g is not None]
-        return keras.ops.all(backend.stack([keras.ops.all(backend.functions["isfinite"](x)) for x in values]))
-
-    def _if_finite(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
-        if not (grads := as_list(grads, "grads")):
-            return
-        stepper = parts_of(self.inner_optimizer).stepper
-        stepper.gather(action, stepper.entries_for(action, variables), grads, self._run_if_finite)
-
-    def _finite_everywhere(self, gradients: Sequence[Any]) -> Tensor:
-        if not isinstance(gradients[0], Copies):
-            return self.check_finite(gradients)
-        each = itertools.zip_longest(*gradients)  # A variable that is held once has one copy.
-        return backend.on_all_replicas(Copies(map(self.check_finite, each)))
-
-    @exclusive
-    @uninterrupted()
-    def _run_if_finite(self, gathered: Gathered) -> None:
-        engine, stepper, _ = parts_of(self.inner_optimizer)
-        finite = self._finite_everywhere(gathered.gradients)
-        scale = backend.read(self.dynamic_scale)
-        unscale = 1 / backend.cast(scale, backend.scalar_dtype)
-        touched = engine.variables_of([*gathered.entries, *engine.store.listed()])
-        backend.when(finite, lambda: stepper.run(gathered, unscale), touched)
-
-        where, steps = backend.functions["where"], backend.read(self.step_counter) + 1
-        grows = steps >= self.dynamic_growth_steps
-        backend.write(self.dynamic_scale, where(finite, where(grows, scale * 2, scale), scale / 2))
-        backend.write(self.step_counter, where(finite & ~grows, steps, steps * 0))
+        return scaling.are_finite(grads)
 
     # State. The inner optimizer saves its own, where Keras's wrapper saves it a second time.
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import keras
 
 from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.engine import Engine, averaging, loops, reports, summary
+from keras_optx.engine import Engine, averaging, lookups, loops, reports, summary
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.roster import Exclusions, as_list, checked_variables
 from keras_optx.engine.stepper import Stepper
@@ -146,6 +146,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         for group in _checked_list(groups, Group, "groups"):
             self.groups.attach(group, added=False)
         self._engine.refresh()
+        lookups.watch()
         self._checkpointing = None
         if backend.has_checkpoints:
             from keras_optx.saving.tf_checkpoint import Checkpointing
@@ -286,7 +287,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
 
         It is `None` before the first.
         """
-        return self._stepper.lowering_name
+        return None if (last := self._stepper.last_lowering) is None else last.name
 
     # Hyperparameters and groups.
 

@@ -101,7 +101,7 @@ class _Trial:
     def check_sparse(self, final: Arrays, tolerance: float) -> None:
         """a sparse gradient does not give what the dense one does"""
         optimizer, variables = self.new()
-        if backend.has_sparse_gradients and not optimizer.lazy:
+        if not optimizer.lazy:
             tensors = [(backend.constant(i, "int64"), backend.constant(x, "float32")) for i, x in self._rows]
             steps = [
                 [backend.sparse(*rows, _SHAPES[0]), *g[1:]] for rows, g in zip(tensors, self.gradients, strict=True)

@@ -1,11 +1,13 @@
 import contextlib
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import keras
 import numpy as np
+import pytest
 
 from keras_optx.backends import backend
 
@@ -17,13 +19,14 @@ ON_CUDA = ON_GPU or ON_EMULATOR
 NATIVE = "native-cuda" if ON_CUDA else "native-cpu"
 LOWERINGS = {
     "tensorflow": {"native": NATIVE, "portable": "xla"},
-    "jax": {"portable": "xla"},
+    "jax": {"native": NATIVE, "portable": "xla"},
     "torch": {"native": NATIVE, "portable": "plain"},
 }[BACKEND]
-# Between them, the three backends have one of each. That is enough where the lowering is not what is tested.
-OWN_LOWERING = ["native" if BACKEND == "tensorflow" or (ON_CUDA and BACKEND == "torch") else "portable"]
-HAS_SPARSE = BACKEND != "jax"
+# One for each backend, which is enough where the lowering is not what is tested.
+OWN_LOWERING = ["native" if BACKEND != "torch" or ON_CUDA else "portable"]
 KERAS_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+HAS_XLA_CALLS = BACKEND != "tensorflow" or not sys.modules["tensorflow"].__version__.startswith("2.19")
+needs_xla_calls = pytest.mark.skipif(not HAS_XLA_CALLS, reason="This TensorFlow's XLA takes no custom calls.")
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 
@@ -54,10 +57,8 @@ def tensor(gradient, like):
     if not isinstance(gradient, Sparse):
         return keras.ops.convert_to_tensor(np.asarray(gradient, like.dtype), like.dtype)
     shape, indices = tuple(like.shape), np.asarray(gradient.indices)
-    if not HAS_SPARSE:
-        return tensor(gradient.dense(shape), like)
     values = tensor(np.reshape(gradient.values, (len(indices), *shape[1:])), like)
-    return backend.sparse(keras.ops.convert_to_tensor(indices, "int64"), values, shape)
+    return backend.sparse(backend.constant(indices, "int64"), values, shape)
 
 
 def apply(optimizer, gradients, variables):

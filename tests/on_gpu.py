@@ -79,9 +79,11 @@ def tests_of(backend, every):
         options += ["--exhaustive"] * (backend == "tensorflow")
         return Check(backend, title, python("-m", "pytest", *options, *arguments))
 
+    rows = pytest("rows in `fit`, and the custom call", 2, "tests/engine/test_lookups.py", "tests/lowering/test_xla.py")
     if backend == "jax":
-        return [pytest("the portable step against Keras and the formulas", 3, CONFORMANCE, "tests/step/test_half.py")]
+        return [rows, pytest("both steps against Keras and the formulas", 3, CONFORMANCE, "tests/step/test_half.py")]
     checks = [
+        rows,
         pytest("the native step against stock Keras and the formulas", 4, CONFORMANCE, "-k", "native"),
         pytest("the portable step against the formulas", 1, CONFORMANCE, "-k", "portable"),
         pytest("sparse rows, half precision, fit, guards and saving", 4, *FEATURES, "-k", "not portable"),
@@ -115,12 +117,11 @@ def main():
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(run, probes))
         backends = [result.check.backend for result in results if "GPU" in result.output.splitlines()]
-        native = [backend for backend in backends if backend != "jax"]
-        results += pool.map(run, [Check(name, "first use", python("-m", "keras_optx", "build")) for name in native])
+        results += pool.map(run, [Check(name, "first use", python("-m", "keras_optx", "build")) for name in backends])
         checks = [check for backend in backends for check in tests_of(backend, every=25 if options.emulator else 1)]
-        checks += [check for backend in native if not options.emulator for check in sanitizers_of(backend)]
+        checks += [check for backend in backends if not options.emulator for check in sanitizers_of(backend)]
         results += pool.map(run, checks)
-    for backend in native:
+    for backend in backends:
         few = ["--only=tiny", "--rounds=1"] if options.emulator else ["--rounds=4"]
         results.append(
             run(Check(backend, "benchmarks", python("benchmarks/run.py", f"gpu-{backend}", *few), BENCHMARKS_END))

@@ -3,7 +3,7 @@
 import collections
 
 import numpy as np
-from helpers import HAS_SPARSE, Sparse
+from helpers import Sparse
 from reference_rules import RULES
 
 
@@ -55,7 +55,7 @@ class Reference:
     def _add(self, i, g):
         h, shape = self.hyperparameters(i), self.weights[i].shape
         touched = self.touched.setdefault(i, np.zeros(shape, bool))
-        touched[np.asarray(g.indices, int) if isinstance(g, Sparse) and h["lazy"] and HAS_SPARSE else ...] = True
+        touched[np.asarray(g.indices, int) if isinstance(g, Sparse) and h["lazy"] else ...] = True
         g = g.dense(shape) if isinstance(g, Sparse) else np.asarray(g, "float64")
         self.sums[i] = self.sums.get(i, 0) + g * h["gradient_scale"] / (h["loss_scale_factor"] or 1)
 

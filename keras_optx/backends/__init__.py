@@ -19,7 +19,7 @@ def _for_keras() -> Backend:
 
         return TensorFlowBackend()
     if name == "jax":
-        from keras_optx.backends.jax import JaxBackend
+        from keras_optx.backends.jax.backend import JaxBackend
 
         return JaxBackend()
     if name == "torch":

@@ -21,10 +21,12 @@ class Backend(Placement, abc.ABC):
     portable_name: Any  # What `optimizer.lowering` says of the portable lowering.
     scalar_dtype: str  # The widest float that the device is good for.
     functions: Mapping[str, Callable[..., Tensor]]  # By their NumPy names.
-    native_lowering: str | None = None  # Its class, by name, since that is built on this one.
+    native_host: str  # Its class, by name, since that is built on this one.
 
     # What the framework has, or does.
-    has_sparse_gradients = True
+    has_sparse_lookups = False  # Whether its own autodiff gives a table's gradient as rows.
+    hides_rows = False  # Whether the gradient of `look_up` is dense to all but our optimizers.
+    always_compiles = False  # Whether even an eager, native step goes through XLA.
     has_strategies = False  # `tf.distribute`.
     has_checkpoints = False  # `tf.train.Checkpoint`.
     has_stateless_apply = True
@@ -110,22 +112,30 @@ class Backend(Placement, abc.ABC):
     @abc.abstractmethod
     def as_complex(self, pairs: Tensor) -> Tensor: ...
 
-    # Sparse gradients. A backend whose `gradient` never returns `Rows` needs none of these.
+    # Sparse gradients.
 
+    @abc.abstractmethod
     def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
-        """A sparse gradient as the framework's own autodiff gives one."""
+        """A sparse gradient in the framework's own form."""
+
+    def look_up(self, table: Variable, indices: Tensor) -> Tensor:
+        """Those rows of a matrix, such that its gradient comes as rows unless it has other uses."""
         raise NotImplementedError
 
+    def is_compiling(self) -> bool:
+        """Whether a compiler that reads Python's bytecode is at work."""
+        return False
+
+    @abc.abstractmethod
     def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
         """Each valid row once. Unused entries have the index `row_count`."""
-        raise NotImplementedError
 
-    def dense(self, gradient: Rows, shape: Sequence[int]) -> Tensor:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def dense(self, gradient: Rows, shape: Sequence[int]) -> Tensor: ...
 
+    @abc.abstractmethod
     def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
         """`x` with some rows replaced, dropping indices past the end. May reuse the memory of `x`."""
-        raise NotImplementedError
 
     def write_rows(self, variable: Variable, indices: Tensor, rows: Tensor) -> None:
         self.write(variable, self.scatter(self.read(variable), indices, rows))

@@ -5,11 +5,12 @@ import functools
 import importlib
 import inspect
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import keras
+from keras.src import backend as keras_backend
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.variables import get_autocast_scope
 
@@ -44,6 +45,24 @@ def layer_in_file() -> keras.Layer | None:
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in _STATE_WALKERS)
     saveables = [frame.f_locals.get("saveable") for frame in frames]
     return next((found for found in reversed(saveables) if isinstance(found, keras.Layer)), None)
+
+
+class Training(NamedTuple):
+    model: keras.Model
+    has_stock_step: bool  # Whether Keras's own `train_step` hands the gradients to the optimizer.
+
+
+def find_training_model() -> Training | None:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "train_step" and isinstance(model := frame.f_locals.get("self"), keras.Model):
+            return Training(model, frame.f_code is keras.Model.train_step.__code__)
+    return None
+
+
+def wrap_take(wrapper: Callable[..., Any]) -> None:
+    """Has `keras.ops.take` call `wrapper` with the backend's own function, and then its arguments."""
+    module = getattr(keras_backend, "ops", keras_backend).numpy  # Before Keras 3.16 there is no `ops` between.
+    module.take = functools.wraps(module.take)(functools.partial(wrapper, module.take))
 
 
 def unwrap(optimizer: keras.optimizers.Optimizer | None) -> keras.optimizers.Optimizer | None:

@@ -1,4 +1,4 @@
-"""Devices and replicas, where the framework leaves them to the optimizer. Only TensorFlow does."""
+"""Devices and replicas, where the framework leaves them to the optimizer."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
@@ -39,6 +39,14 @@ class Placement:
 
     def at(self, site: Hashable) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def synchronizes(self, model: Any) -> bool:
+        """Whether the framework itself averages the model's gradients over processes, and takes only dense ones."""
+        return False
+
+    def take_over_synchronizing(self, model: Any) -> Callable[[list[Any]], list[Any]]:
+        """Stops that for the step in progress, and returns what does it for gradients of any kind."""
+        raise NotImplementedError
 
     def once(self, action: Callable[[], Any]) -> None:
         action()

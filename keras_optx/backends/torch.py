@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import torch
 
-from keras_optx.backends import keras_internals, torch_memory
+from keras_optx.backends import keras_internals, torch_memory, torch_parallel
 from keras_optx.backends.base import BITWISE, Backend
 from keras_optx.backends.types import Function, Rows, Tensor, Variable
 from keras_optx.ir.program import OPERATIONS
@@ -23,7 +23,7 @@ class TorchBackend(Backend):
     name = "torch"
     portable_name = "plain"
     scalar_dtype = "float32" if torch.backends.mps.is_available() else "float64"
-    native_lowering = "keras_optx.lowering.torch_native:TorchLowering"
+    native_host = "keras_optx.lowering.torch_native:TorchHost"
     narrows_initial_values = writes_in_place = True
     functions = {
         **{name: getattr(torch, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(torch, name)},
@@ -87,6 +87,21 @@ class TorchBackend(Backend):
 
     def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
         return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=False)
+
+    def look_up(self, table: Variable, indices: Tensor) -> Tensor:
+        indices = keras.ops.convert_to_tensor(indices).long()
+        return torch.nn.functional.embedding(
+            torch.where(indices < 0, indices + table.shape[0], indices), table.value, sparse=True
+        )
+
+    def synchronizes(self, model: Any) -> bool:
+        return getattr(model, "ddp_model", None) is not None
+
+    def take_over_synchronizing(self, model: Any) -> Callable[[list[Any]], list[Any]]:
+        return torch_parallel.take_over(model.ddp_model)
+
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_compiling()
 
     def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
         valid = (gradient.indices >= 0) & (gradient.indices < row_count)

@@ -111,17 +111,33 @@ class Planner:
 
 def _warn_of_slow_paths(engine: Engine, members: Sequence[Member]) -> None:
     for entry, variant in members:
-        if entry.group != DEFAULT and engine.settings.groups[entry.group].get("lazy") and not variant.sparse:
-            cause = "a regularizer or a dense use" if backend.has_sparse_gradients else "JAX has no sparse gradients"
-            cause = cause if entry.needs.is_elementwise else "a rule that takes whole tensors"
-            engine.warn_once(
-                ("dense", entry.group),
-                f"Variable '{entry.name}' is in a lazy group, but its gradient is dense, so every row is "
-                f"updated. The likely cause: {cause}.",
-            )
+        if engine.settings.get(entry.group, "lazy") and not variant.sparse:
+            is_table = id(entry.variable) in engine.lookups or entry.variable.name == "embeddings"
+            if is_table or (entry.group != DEFAULT and "lazy" in engine.settings.groups[entry.group]):
+                engine.warn_once(
+                    ("dense", entry if is_table else entry.group),
+                    f"Variable '{entry.name}' is {'lazy' if is_table else 'in a lazy group'}, but its gradient is "
+                    f"dense, so every row is updated. The cause: {_why_dense(engine, entry)}.",
+                )
     if any(variant.sparse for _, variant in members) and engine.link.look().stock_loss_scaling:
         engine.warn_once(
             "loss scaling",
             "Keras's LossScaleOptimizer builds a mask as large as the table to check a sparse gradient. "
             "Pass `keras_optx.LossScaleOptimizer(optimizer)` to `compile`, which checks the given rows alone.",
         )
+
+
+def _why_dense(engine: Engine, entry: Entry) -> str:
+    if not entry.needs.is_elementwise:
+        return "its rule takes whole tensors"
+    if getattr(entry.variable, "regularizer", None):
+        return "it has a regularizer; use `l2` or `weight_decay` instead"
+    if obstacle := engine.lookups.get(id(entry.variable)):
+        return obstacle
+    if backend.has_sparse_lookups or id(entry.variable) in engine.lookups:
+        others = ", or it is looked up under `remat` or `scan`, or its gradient is changed" * backend.hides_rows
+        return f"it has a dense use, as tied weights have{others}"
+    return (
+        "no lookup of it with `keras.ops.take` was seen. A loop of your own needs "
+        "`keras_optx.sparse_gradients(model)`, and `torch.compile` hides lookups"
+    )

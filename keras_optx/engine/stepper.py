@@ -1,5 +1,6 @@
 """Runs steps: checks a call, and feeds its plan."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,16 +25,24 @@ class Gathered(NamedTuple):
 
 
 class Stepper:
+    _by_owner: "weakref.WeakValueDictionary[int, Stepper]" = weakref.WeakValueDictionary()
+
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self.engine = engine
         self._planner = Planner(engine)
         self._last_call: tuple[Sequence[Variable], tuple[Entry, ...], int] = ((), (), 0)
-        self.lowering_name: str | None = None
+        self.last_lowering: lowering.Lowering | None = None
         self.calls = 0
+        self.average_next: Callable[[list[Any]], list[Any]] | None = None  # Where we synchronize for the framework.
+        self._by_owner[id(engine.owner)] = self
+
+    @classmethod
+    def of(cls, optimizer: object) -> "Stepper | None":
+        return cls._by_owner.get(id(optimizer))
 
     def entries_for(self, action: Action, variables: Any) -> tuple[Entry, ...]:
         """Those of a call's variables, which get their state if they are new."""
-        engine, owner = self._engine, self._engine.owner
+        engine, owner = self.engine, self.engine.owner
         if action is Action.ACCUMULATE and engine.micro_batches > 1:
             raise ValueError("Use either `accumulate` or `gradient_accumulation_steps`, not both.")
         if variables is None and not owner.built:
@@ -59,7 +68,7 @@ class Stepper:
         return entries
 
     def accumulating(self) -> tuple[Entry, ...]:
-        entries = self._engine.store.listed() if self._engine.settings["manual_accumulation"] else ()
+        entries = self.engine.store.listed() if self.engine.settings["manual_accumulation"] else ()
         return tuple(entry for entry in entries if ACCUMULATOR in entry.needs.slots)
 
     def gather(
@@ -69,9 +78,11 @@ class Stepper:
 
         They are summed over the replicas, but for those that each replica is to accumulate by itself.
         """
-        backend.check_context(self._engine.iterations, [entries[0].variable])
+        backend.check_context(self.engine.iterations, [entries[0].variable])
         checked, kinds = ([], (gradients.DENSE,) * len(entries)) if given is None else gradients.check(given, entries)
-        accumulates = action is not Action.APPLY or self._engine.micro_batches > 1
+        if (average := self.average_next) and checked:
+            checked, self.average_next = average(checked), None
+        accumulates = action is not Action.APPLY or self.engine.micro_batches > 1
         if accumulates and backend.is_asynchronous():
             raise NotImplementedError(
                 "Gradients cannot be accumulated under `ParameterServerStrategy`: workers would add to the sums "
@@ -90,7 +101,7 @@ class Stepper:
 
     @exclusive
     def run(self, gathered: Gathered, unscale: Tensor = None) -> None:
-        engine, (action, entries, checked, kinds) = self._engine, gathered
+        engine, (action, entries, checked, kinds) = self.engine, gathered
         scheduled = [hyperparameters.evaluate(value, engine.iterations) for value in engine.schedules.values]
         trace = backend.current_trace([engine.iterations.value, *checked[:1]])
         has_stand_ins = gradients.ABSENT in kinds and trace is None and lowering.compiles_each_plan()
@@ -110,7 +121,7 @@ class Stepper:
             if (period := engine.settings["broadcast_every"]) and plan.updates:
                 self._broadcast_if_due(period, entries)
             self.calls += 1
-            self.lowering_name = plan.lowering_name
+            self.last_lowering = plan.lowering
 
     def _take_step(self, plan: Plan, admitted: list[Any], scheduled: list[Tensor]) -> None:
         constrained = [entry for entry in plan.moved if entry.variable.constraint is not None]
@@ -124,18 +135,18 @@ class Stepper:
 
     def _broadcast_if_due(self, period: int, entries: Sequence[Entry]) -> None:
         if backend.replica_count() > 1:
-            variables = self._engine.variables_of(entries)
-            is_due = backend.read(self._engine.iterations) % (period * self._engine.micro_batches) == 0
+            variables = self.engine.variables_of(entries)
+            is_due = backend.read(self.engine.iterations) % (period * self.engine.micro_batches) == 0
             backend.when(is_due, lambda: backend.broadcast_variables(variables), variables)
 
     def _record(self, trace: object, plan: Plan) -> None:
-        if trace is backend and (model := self._engine.link.look().model):
+        if trace is backend and (model := self.engine.link.look().model):
             trace = model.train_function or trace
         kinds = {(entry.group, variant.sparse) for entry, variant in plan.members}
-        self._engine.traces.record(trace, kinds, frozenset(entry.index for entry, _ in plan.members))
+        self.engine.traces.record(trace, kinds, frozenset(entry.index for entry, _ in plan.members))
 
     def _counts(self, entries: Sequence[Entry]) -> Tensor:
-        return self._engine.store.counts(UPDATES, entries).read() + 0
+        return self.engine.store.counts(UPDATES, entries).read() + 0
 
     def _constrain(self, entries: Sequence[Entry], counts_before: Tensor) -> None:
         """Constraints are arbitrary code, so they run after the fused step, on the variables that it moved."""
@@ -149,11 +160,11 @@ class Stepper:
             backend.write(variable, value)
 
     def _check_loss_scaling(self) -> None:
-        if self._engine.link.look().stock_loss_scaling:
+        if self.engine.link.look().stock_loss_scaling:
             message = (
                 "Keras's LossScaleOptimizer looks for overflow on one replica alone, so weights can turn NaN and "
                 "workers can hang. Pass `keras_optx.LossScaleOptimizer(optimizer)` to `compile`, which looks at all."
             )
             if backend.has_other_workers():
                 raise NotImplementedError(message)
-            self._engine.warn_once("loss scaling", message)
+            self.engine.warn_once("loss scaling", message)

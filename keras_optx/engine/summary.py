@@ -46,6 +46,8 @@ def print_summary(
         )
         table.add_row(*map(rich.markup.escape, cells))
     lines = [f"Total state: {_readable(sum(map(_state_bytes, entries)))}"]
+    tables = [entry for entry in entries if entry.has_been_sparse]
+    lines += [f"Sparse gradient: {e.name}{' (lazy)' * engine.settings.get(e.group, 'lazy')}" for e in tables]
     lines += [f"Guards: {', '.join(map(repr, engine.guards))}"] if engine.guards else []
     _show(f'Optimizer: "{optimizer.name}" ({type(optimizer).__name__})', table, lines, line_length, print_fn)
 

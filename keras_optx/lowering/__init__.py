@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from keras_optx.backends import Remote, Variable, backend
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
+from keras_optx.lowering.native import NativeHost
 from keras_optx.lowering.portable import PortableJobs, PortableLowering, evaluate_uniform
 from keras_optx.lowering.spread import Spread
 from keras_optx.native.toolchain import NativeUnavailableError
@@ -68,28 +69,28 @@ def current_mode() -> str:
 
 def load_ops() -> None:
     """Builds, if need be, and loads the TensorFlow ops, for a process that runs a graph traced elsewhere."""
+    from keras_optx.lowering import tf_xla
     from keras_optx.native import tf_library
 
     tf_library.load()
+    if tf_xla.has_custom_calls():
+        tf_xla.load()
 
 
 @functools.cache
-def native_class() -> Any:
-    """This backend's `NativeLowering`, if it has one."""
-    return backend.native_lowering and pkgutil.resolve_name(backend.native_lowering)
+def native_host() -> NativeHost:
+    return pkgutil.resolve_name(backend.native_host)()
 
 
-def situation() -> tuple[str, str | None]:
-    """The mode, and what in the calling context rules out the native lowering. It changes between calls."""
-    native = native_class()
-    return current_mode(), native.obstacle_in_context() if native else f"there is none for {backend.name}"
+def situation() -> tuple[str, str | None, Hashable]:
+    """The mode, what in the calling context rules out the native lowering, and the rest of that context."""
+    return current_mode(), *native_host().context()
 
 
 def compiles_each_plan() -> bool:
     """Whether an eager step for another set of variables would have to go through XLA's compiler."""
-    mode, obstacle = situation()
-    is_portable = mode == "portable" or obstacle or _failed_devices
-    return bool(is_portable) and backend.portable_name == "xla" and backend.replica_count() == 1
+    uses_xla = backend.always_compiles or current_mode() == "portable" or _failed_devices
+    return bool(uses_xla) and backend.portable_name == "xla" and backend.replica_count() == 1
 
 
 def lower(
@@ -114,13 +115,14 @@ def lower(
         return build(Spread(dict(zip(local, lowerings, strict=True)) | remote) if is_spread else lowerings[0])
 
     mode, obstacle = current_mode(), obstacle or situation()[1]
-    devices = [None] if obstacle or mode == "portable" else [native_class().placement(by_site[site]) for site in local]
+    host, is_wanted = native_host(), not obstacle and mode != "portable"
+    devices = [host.placement(by_site[site], mode == "native") for site in local] if is_wanted else [None]
     if mode == "native" and None in devices:
         obstacle = obstacle or "the variables are not all plain tensors on one CPU or one CUDA GPU"
         raise NativeUnavailableError(f"The native lowering was asked for, but {obstacle}.")
     if mode == "native" or not {None, *_failed_devices} & set(devices):
         try:
-            return build_with([native_class().on(device) for device in devices])
+            return build_with([host.on(device) for device in devices])
         except NativeUnavailableError as error:
             if mode == "native":
                 raise

@@ -2,55 +2,63 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_optx.backends import Rows, Tensor, Variable
-from keras_optx.backends.tensorflow import graphs, replicas
+from keras_optx.backends.tensorflow import graphs, internals, replicas
 from keras_optx.backends.tensorflow.backend import TensorFlowBackend
 from keras_optx.backends.types import StepFunction
+from keras_optx.lowering import tf_xla
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
-from keras_optx.lowering.native import NativeLowering
+from keras_optx.lowering.native import NativeHost, NativeLowering
 from keras_optx.native import gpu_verdict, tf_cluster, tf_library
+from keras_optx.native.cache import Library
 
 _backend = TensorFlowBackend()
 
 
-class TensorFlowLowering(NativeLowering):
-    remark = "; xla under jit_compile=True"
-    library = staticmethod(tf_library.library)
+class _Place(NamedTuple):
+    device: str
+    in_xla: bool
 
+
+class TensorFlowHost(NativeHost):
+    def library(self) -> Library:
+        return tf_library.library()
+
+    def context(self) -> tuple[str | None, Hashable]:
+        if not _backend.in_xla():
+            return None, False
+        if not tf_xla.has_custom_calls():
+            return "XLA takes no custom calls before TensorFlow 2.20; use `jit_compile=False`", True
+        if tf.distribute.has_strategy():
+            return "XLA takes no custom calls of ours under `tf.distribute`; use `jit_compile=False`", True
+        return "what XLA compiles is saved without custom calls" if internals.is_saving_a_model() else None, True
+
+    def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
+        place = _Place(variables[0].device, _backend.in_xla())
+        kind = tf.DeviceSpec.from_string(place.device).device_type
+        is_cuda = kind == "GPU" and tf.test.is_built_with_cuda() and _visible_gpus()
+        return place if kind == "CPU" or (is_cuda and (is_forced or not place.in_xla)) else None
+
+    def on(self, place: _Place) -> NativeLowering:
+        if place.in_xla:
+            return tf_xla.TensorFlowXlaLowering(_checked_architectures(place.device))
+        return TensorFlowLowering(place.device)
+
+
+class TensorFlowLowering(NativeLowering):
     def __init__(self, device: str) -> None:
         self._device = device
         self._library = tf_library.load()
         if _backend.is_asynchronous():
             tf_cluster.require_ops(self._library, [*replicas.tasks("ps"), *replicas.tasks("worker")])
-        spec = tf.DeviceSpec.from_string(device)
-        self._on_gpu = spec.device_type == "GPU"
+        self._architectures = _checked_architectures(device)
+        self._on_gpu = bool(self._architectures)
         self.name = "native-cuda" if self._on_gpu else "native-cpu"
-        gpus = _visible_gpus() if self._on_gpu else {}
-        self._architectures = set(gpus.values())
-        if gpus:
-            setup = [*gpus, tf_library.library().key.hex()]
-            index = spec.device_index or 0
-            gpu_verdict.require("tensorflow", f"gpu:{index}", cuda_ordinal(index), min(self._architectures), setup)
-
-    @staticmethod
-    def obstacle_in_context() -> str | None:
-        return "XLA cannot compile a custom op; use `jit_compile=False`" if _backend.in_xla() else None
-
-    @staticmethod
-    def placement(variables: Sequence[Variable]) -> str | None:
-        device = variables[0].device
-        kind = tf.DeviceSpec.from_string(device).device_type
-        is_known = kind == "CPU" or (kind == "GPU" and tf.test.is_built_with_cuda() and _visible_gpus())
-        return device if is_known else None
-
-    @classmethod
-    def on(cls, device: str) -> "TensorFlowLowering":
-        return cls(device)
 
     def lower_elementwise(self, job: Job) -> Runner:
         program = job.program
@@ -97,7 +105,7 @@ class TensorFlowLowering(NativeLowering):
     def _order(self, gradients: Sequence[Rows], targets: Sequence[Target]) -> Sequence[Tensor]:
         with tf.device(self._device):
             if self._on_gpu:
-                return [sort_rows(gradient.indices) for gradient in gradients]
+                return [tf_xla.sort_rows(gradient.indices) for gradient in gradients]
             return self._library.ops.OptxOrderRows(
                 indices=[gradient.indices for gradient in gradients],
                 values=[gradient.values for gradient in gradients],
@@ -107,13 +115,14 @@ class TensorFlowLowering(NativeLowering):
             )
 
 
-def sort_rows(indices: Tensor) -> Tensor:
-    """With TensorFlow's own sort, which runs on a GPU."""
-    indices = tf.cast(indices, tf.int64)
-    # A negative row is dropped whatever its value, and the sort's arithmetic must not overflow.
-    indices = tf.clip_by_value(indices, -1, 1 << 62)
-    positions = tf.cast(tf.argsort(indices, stable=True), tf.int64)
-    return tf.stack([tf.gather(indices, positions), positions])
+def _checked_architectures(device: str) -> list[int]:
+    """Those of the GPUs, if the device is one, once the kernels are known to work there."""
+    spec = tf.DeviceSpec.from_string(device)
+    gpus, index = _visible_gpus() if spec.device_type == "GPU" else {}, spec.device_index or 0
+    if gpus:
+        setup = [*gpus, tf_library.library().key.hex()]
+        gpu_verdict.require("tensorflow", f"gpu:{index}", cuda_ordinal(index), min(gpus.values()), setup)
+    return sorted(set(gpus.values()))
 
 
 def cuda_ordinal(index: int) -> int:

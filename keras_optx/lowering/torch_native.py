@@ -16,36 +16,37 @@ import torch
 from keras_optx.backends import Rows, Tensor, Variable, backend, keras_internals, torch_memory
 from keras_optx.ir.program import Program
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
-from keras_optx.lowering.native import NativeLowering
+from keras_optx.lowering.native import NativeHost, NativeLowering
 from keras_optx.lowering.torch_gate import Gate, lie_flat_on
 from keras_optx.native import gpu_verdict, host_library, kernels
+from keras_optx.native.cache import Library
 
 
-class TorchLowering(NativeLowering):
-    """What is the same on every device."""
+class TorchHost(NativeHost):
+    def library(self) -> Library:
+        return host_library.library()
 
-    library = staticmethod(host_library.library)
+    def context(self) -> tuple[str | None, None]:
+        return "a stateless step cannot write in place" if keras_internals.in_stateless_scope() else None, None
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.gate = Gate(device)
-        self._library = host_library.load()
-
-    @staticmethod
-    def obstacle_in_context() -> str | None:
-        return "a stateless step cannot write in place" if keras_internals.in_stateless_scope() else None
-
-    @staticmethod
-    def placement(variables: Sequence[Variable]) -> Any:
+    def placement(self, variables: Sequence[Variable], is_forced: bool) -> Any:
         """The one device that holds the variables as plain tensors, if it has a native lowering."""
         tensors = [variable.value for variable in variables]
         device, *others = {tensor.device for tensor in tensors}
         is_known = device.type == "cpu" or (device.type == "cuda" and torch.version.cuda)
         return device if is_known and not others and torch_memory.are_plain(tensors, device) else None
 
-    @classmethod
-    def on(cls, device: torch.device) -> "TorchLowering":
-        return CpuLowering(device) if device.type == "cpu" else CudaLowering(device)
+    def on(self, place: torch.device) -> "TorchLowering":
+        return CpuLowering(place) if place.type == "cpu" else CudaLowering(place)
+
+
+class TorchLowering(NativeLowering):
+    """What is the same on every device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.gate = Gate(device)
+        self._library = host_library.load()
 
     def lower_elementwise(self, job: Job) -> Runner:
         self.prepare(job.program)

@@ -1,7 +1,9 @@
 """One small library for each program, compiled for this CPU."""
 
+import atexit
 import ctypes
 import functools
+from collections.abc import Iterable
 
 from keras_optx.ir.program import Program
 from keras_optx.native import nvrtc
@@ -12,6 +14,7 @@ from keras_optx.native.toolchain import find_compiler
 # No fast-math, since guards depend on NaN and infinity. No contraction, so that results do not depend
 # on the CPU or on which optional terms a program holds.
 FLAGS = ("-O2", "-fno-math-errno", "-ffp-contract=off")
+_Resolver = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
 
 
 @functools.cache
@@ -28,3 +31,30 @@ def add_cuda_image(library: ctypes.CDLL, program: Program, architecture: int) ->
     image = nvrtc.image(program, architecture)
     library.optx_add_cuda_image.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p, ctypes.c_int64]
     library.optx_add_cuda_image(kernel_address(program), architecture, image, len(image))
+
+
+class Registry:
+    """Hands kernels to a library that finds them by their program's text."""
+
+    def __init__(self, exports: ctypes.CDLL) -> None:
+        self.exports = exports
+        exports.optx_add_kernel.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p]
+        self._resolver = _Resolver(self._resolve)
+        exports.optx_set_resolver(self._resolver)
+        atexit.register(exports.optx_set_resolver, None)
+
+    def add_kernel(self, program: Program, architectures: Iterable[int] = (), text: bytes | None = None) -> None:
+        text = program.text.encode() if text is None else text
+        self.exports.optx_add_kernel(text, len(text), kernel_address(program))
+        for architecture in architectures:
+            add_cuda_image(self.exports, program, architecture)
+
+    def _resolve(
+        self, text_address: int, size: int, architecture: int, error_address: int, error_capacity: int
+    ) -> None:
+        try:
+            text = ctypes.string_at(text_address, size)
+            self.add_kernel(Program.from_text(text), [architecture] if architecture else [], text)
+        except BaseException as error:  # Nothing may unwind through C++.
+            message = (str(error) or repr(error)).encode("ascii", "replace")[:error_capacity] + b"\0"
+            ctypes.memmove(error_address, message, len(message))

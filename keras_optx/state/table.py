@@ -27,6 +27,10 @@ class TableVariable(keras.Variable):
             backend.write(self, backend.constant(values, self.dtype))
         self._adopt = adopt
 
+    def assign_as_it_is(self, value: Tensor) -> None:
+        """For a step, which hands back what it was given."""
+        super().assign(value)
+
     def assign(self, value: Any) -> Any:
         if self._adopt is None or keras_internals.in_stateless_scope():
             return super().assign(value)

@@ -50,7 +50,7 @@ class Plan:
             return Phase(_batches(members, formula_of, given), lowering, sources) if members else None
 
         self._sources = sources
-        self._lowering = lowering
+        self.lowering = lowering
         self._targets = [_target(entry) for entry, _ in members]
         self._ticks = action in (Action.APPLY, Action.STEP)
         self._is_periodic = action is Action.APPLY and sources.micro_batches > 1
@@ -80,16 +80,15 @@ class Plan:
         self.moved = [entry for entry, variant in members if self._update and not variant.overwritten]
         self.complex = [entry for entry, _ in members if self._update and entry.is_complex]
         self.may_hold_back = self._is_periodic or bool(self._update and self._update.may_hold_back)
-        self.lowering_name = lowering.name
         self.run = lowering.compile(self._step, self._variables)
 
     def admit(self, gradients: list[Any], scheduled: Sequence[Tensor]) -> list[Any] | None:
         """What `run` may be given in place of these gradients, or `None` if its lowering cannot take the step."""
-        return self._lowering.admit(gradients, scheduled, self._variables)
+        return self.lowering.admit(gradients, scheduled, self._variables)
 
     def _step(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
         iterations = self._sources.iterations
-        with self._lowering.checked(gradients, self._targets[: len(gradients)]) as gradients:
+        with self.lowering.checked(gradients, self._targets[: len(gradients)]) as gradients:
             if self._accumulate:
                 self._accumulate.run(gradients, scheduled)
             is_due = True
@@ -112,7 +111,7 @@ class Plan:
         if self._adopt_sums:
             variables = [entry.weight for entry, _ in self._apart]
             totals = backend.summed([_own_sums(*member) for member in self._apart], variables)
-            with self._lowering.checked(totals, [_target(entry) for entry, _ in self._apart]) as totals:
+            with self.lowering.checked(totals, [_target(entry) for entry, _ in self._apart]) as totals:
                 self._adopt_sums.run(totals, scheduled)
         if copying := self._copy_weights:
             backend.when(copying.has_newcomers(), lambda: copying.run([], scheduled), self._variables)

@@ -5,7 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import HAS_SPARSE, OWN_LOWERING, TESTS, Sparse, apply, assert_close, variable
+from helpers import OWN_LOWERING, TESTS, Sparse, apply, assert_close, variable
 
 import keras_optx as ox
 from keras_optx.compat import chainer, ding, hetu, mxnet, torch
@@ -20,7 +20,6 @@ CASES = [
     pytest.param(library, case, id=f"{library}-{case['id']}")
     for library in ox.compat.__all__
     for case in _golden(library)["cases"]
-    if HAS_SPARSE or case["inputs"] not in ("sparse", "mixed")
 ]
 
 

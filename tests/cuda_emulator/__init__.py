@@ -1,11 +1,11 @@
-"""Sends PyTorch's CPU tensors through the CUDA lowering, on a stand-in for the driver."""
+"""Sends CPU tensors through the CUDA lowering, on a stand-in for the driver."""
 
 import ctypes
 import functools
 from pathlib import Path
 
 from keras_optx import lowering
-from keras_optx.native import cache, gpu_verdict, nvrtc, toolchain
+from keras_optx.native import cache, gpu_verdict, kernels, nvrtc, toolchain
 from keras_optx.native.source import kernel_source
 
 FOLDER = Path(__file__).parent
@@ -52,3 +52,26 @@ def install(monkeypatch):
     monkeypatch.setattr(lowering, "_failed_devices", set())
     monkeypatch.setenv(gpu_verdict.CHECKING, "1")
     return Emulated
+
+
+def install_on_jax(monkeypatch):
+    """Sends JAX's custom calls through the handler for CUDA, which is given a made-up stream."""
+    from keras_optx.lowering import jax_native
+    from keras_optx.native import xla_library
+
+    driver()
+    monkeypatch.setattr(xla_library, "TARGET", "keras_optx_emulated")
+    monkeypatch.setattr(nvrtc, "image", _image)
+    monkeypatch.setattr(jax_native, "_load", _xla_library)
+    monkeypatch.setattr(jax_native.JaxHost, "on", lambda _, place: jax_native.JaxLowering(place, [90]))
+
+
+@functools.cache
+def _xla_library():
+    import jax
+
+    source = (toolchain.SOURCES / "hosts/xla.cc").read_text() + (FOLDER / "xla.cc").read_text()
+    include = [f"-I{jax.ffi.include_dir()}"]
+    exports = cache.Library("xla", source, toolchain.find_compiler(), ["-O0", "-w"], [jax.__version__], include).load()
+    jax.ffi.register_ffi_target("keras_optx_emulated", jax.ffi.pycapsule(exports.emulated_pass), platform="cpu")
+    return kernels.Registry(exports)

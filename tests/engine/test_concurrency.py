@@ -143,6 +143,7 @@ def test_limits_are_above_real_use_and_refuse_at_once():
 
 @pytest.mark.parametrize(("place", "is_scaled"), [("run", False), ("_constrain", True)])
 def test_ctrl_c_waits_for_the_end_of_an_eager_step(place, is_scaled, lowering, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
     w, inner = variable([0]), ox.SGD(1, 0.5)
     optimizer, owner = ox.LossScaleOptimizer(inner, 8) if is_scaled else inner, Phase if place == "run" else Stepper
     optimizer.build([w])

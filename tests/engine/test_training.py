@@ -6,12 +6,15 @@ import pytest
 import table
 from helpers import (
     BACKEND,
+    HAS_XLA_CALLS,
     KERAS_VERSION,
     NATIVE,
+    ON_GPU,
     apply,
     assert_close,
     assert_same_bits,
     fit,
+    needs_xla_calls,
     policy,
     small_data,
     small_model,
@@ -55,22 +58,21 @@ def test_fit(arguments, lowering):
 
 @pytest.mark.only("tensorflow", "jax")
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
-def test_fit_under_xla(steps_per_execution):
+@pytest.mark.sampled(2)
+@needs_xla_calls
+def test_fit_under_xla(steps_per_execution, lowering):
     def train(library):
         optimizer = library.Adam(0.05, clipnorm=0.5, gradient_accumulation_steps=2)
         return fitted(optimizer, jit_compile=True, steps_per_execution=steps_per_execution)
 
-    assert both(train).optimizer.lowering == "xla"
+    assert both(train).optimizer.lowering == lowering
 
 
-@on_tensorflow
-def test_native_is_the_default_and_refuses_xla_when_it_is_demanded(monkeypatch):
+@pytest.mark.skipif(ON_GPU and BACKEND == "jax", reason="There it has to be asked for.")
+def test_native_is_the_default(monkeypatch):
     monkeypatch.delenv("KERAS_OPTX_LOWERING", raising=False)
     assert ox.SGD().lowering is None
-    assert fitted(ox.SGD(), jit_compile=False).optimizer.lowering == NATIVE
-    monkeypatch.setenv("KERAS_OPTX_LOWERING", "native")
-    with pytest.raises(ox.NativeUnavailableError, match="jit_compile=False"):
-        fitted(ox.SGD(), jit_compile=True)
+    assert fitted(ox.SGD()).optimizer.lowering == NATIVE
 
 
 @pytest.mark.once
@@ -248,7 +250,7 @@ def test_a_custom_step_on_bare_tensorflow_variables(jit_compile):
 
     np.testing.assert_allclose(step(), [[1, 2], [0.5, 1]])
     np.testing.assert_allclose(step(), [[0.5, 1], [0, 0]])
-    assert optimizer.lowering == ("xla" if jit_compile else NATIVE)
+    assert optimizer.lowering == ("xla" if jit_compile and (ON_GPU or not HAS_XLA_CALLS) else NATIVE)
 
 
 @on_tensorflow

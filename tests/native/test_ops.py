@@ -62,7 +62,7 @@ def test_the_gpu_kernel_is_registered(ops):
 
 
 def test_the_sort_that_a_gpu_uses_agrees_with_ours(ops):
-    from keras_optx.lowering.tf_native import sort_rows
+    from keras_optx.lowering.tf_xla import sort_rows
 
     indices = np.random.default_rng(0).zipf(1.2, 5000) % 100_000
     arguments = {"table_count": 1, "table_shapes": [[100_000]], "table_names": ["table"]}

@@ -36,7 +36,7 @@ def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, l
     weights, gradients = table.stream(sparse=table.SPARSE)
     # Compiling takes the time, so XLA has each case in one type: the one here on TensorFlow, and the other on JAX.
     turn = ((table.STOCK + table.OURS).index(case) + (BACKEND == "jax")) % 2
-    for dtypes in [FLOAT64, FLOAT32] if lowering != "xla" else [(FLOAT64, FLOAT32)[turn]]:
+    for dtypes in [FLOAT64, FLOAT32] if lowering != "xla" and BACKEND != "jax" else [(FLOAT64, FLOAT32)[turn]]:
         with with_float64() if dtypes is FLOAT64 else contextlib.nullcontext():
             variables, optimizer, reference = table.train(case, weights, gradients, dtypes)
             assert optimizer.lowering == lowering

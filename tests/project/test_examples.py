@@ -27,12 +27,11 @@ def test_fine_tuning():
     assert head_alone < 0.95 < unfrozen
 
 
-@pytest.mark.only("tensorflow")
+@pytest.mark.slow
 def test_embeddings():
-    output = _run("embeddings.py", "--rows=16384", "--epochs=3")
-    accuracies = [float(line.split()[-1]) for line in output.splitlines()[2:]]
-    assert len(accuracies) == 3
-    assert min(accuracies) > 0.4  # There are eight topics.
+    first, _, *lines = _run("embeddings.py", "--ratings=12000", "--epochs=2").splitlines()
+    stock, ours, lazy = map(_last_number, lines)
+    assert max(stock, ours, lazy) < _last_number(first) - 0.03
 
 
 @pytest.mark.only("tensorflow")

@@ -38,15 +38,16 @@ def test_the_ops_compile_without_warnings():
         toolchain.find_compiler().run([str(toolchain.SOURCES / "hosts/tensorflow/ops.cc"), *WARNINGS_AS_ERRORS, *flags])
         == ""
     )
-    assert toolchain.find_compiler().run([str(toolchain.SOURCES / "hosts/plain_c.cc"), *WARNINGS_AS_ERRORS]) == ""
+    for name in ("plain_c.cc", "xla.cc"):
+        assert (
+            toolchain.find_compiler().run([str(toolchain.SOURCES / "hosts" / name), *WARNINGS_AS_ERRORS, *flags]) == ""
+        )
 
 
 @on_tensorflow
 def test_generated_kernels_compile_without_warnings(native, monkeypatch, tmp_path):
-    from keras_optx.native import tf_library
-
-    programs = set()
-    monkeypatch.setattr(tf_library, "kernel_address", lambda p: programs.add(p) or kernels.kernel_address(p))
+    programs, address = set(), kernels.kernel_address
+    monkeypatch.setattr(kernels, "kernel_address", lambda program: programs.add(program) or address(program))
     weights, gradients = table.stream(sparse=table.SPARSE, steps=2)
     for case in (table.OURS[7], table.OURS[-3], table.GUARDED[3], table.GUARDED[-2]):
         table.train(case, weights, gradients, ["float32", "float64"] * 3)
@@ -102,6 +103,6 @@ def test_tensorflow_need_not_be_installed():
         model = helpers.small_model()
         model.compile(ox.AdamW(0.05), "mse")
         losses = helpers.fit(model, 5).history["loss"]
-        print(losses[-1] < losses[0])
+        print(losses[-1] < losses[0], model.optimizer.lowering)
     """
-    assert run_python(code, cold=True) == "True\n"
+    assert run_python(code, cold=True) == "True native-cpu\n"

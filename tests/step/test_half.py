@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import table
-from helpers import HAS_SPARSE, LOWERINGS, Sparse, apply, assert_same_bits, fit, policy, small_model, snapshot, variable
+from helpers import LOWERINGS, Sparse, apply, assert_same_bits, fit, policy, small_model, snapshot, variable
 
 import keras_optx as ox
 from keras_optx import rules
@@ -178,7 +178,6 @@ def test_slot_dtype_goes_by_group_and_converts_what_there_is():
         ox.SGD(slot_dtype="float16")
 
 
-@pytest.mark.skipif(not HAS_SPARSE, reason="JAX has no sparse gradients.")
 def test_plain_sgd_on_a_half_table_visits_only_the_listed_rows(native, monkeypatch):
     from keras_optx.step import phase
 

@@ -6,7 +6,7 @@ import pytest
 import table
 from forks import run_python
 from helpers import (
-    NATIVE,
+    BACKEND,
     ON_GPU,
     Sparse,
     apply,
@@ -21,7 +21,6 @@ from helpers import (
 
 import keras_optx as ox
 
-pytestmark = pytest.mark.only("tensorflow", "torch")
 on_tensorflow = pytest.mark.only("tensorflow")
 NO_ROWS = Sparse(np.zeros(0, "int64"), np.zeros((0, 1)))
 
@@ -74,7 +73,7 @@ def test_a_bad_index_is_named_and_nothing_is_written(index, in_graph, native):
 def test_the_portable_lowering_drops_a_bad_row(lazy, monkeypatch):
     monkeypatch.setenv("KERAS_OPTX_LOWERING", "portable")
     w, optimizer = variable(np.zeros((3, 1))), ox.SGD(1, momentum=0.5, clipnorm=1, lazy=lazy)
-    apply(optimizer, [Sparse([-1, 1, 3, 2**32 + 2, 7], [9, 2, 9, 9, np.nan])], [w])
+    apply(optimizer, [Sparse([-1, 1, 3, 2**30 if BACKEND == "jax" else 2**32 + 2, 7], [9, 2, 9, 9, np.nan])], [w])
     assert_close([w], [[[0], [-1], [0]]])
 
 
@@ -178,7 +177,7 @@ def test_rowwise_adagrad_keeps_one_number_a_row():
 def test_a_lazy_group_with_a_dense_gradient_warns_once():
     w = variable(np.zeros((3, 1)), name="table")
     optimizer = ox.SGD(1, groups=[ox.Group("table", lazy=True)])
-    with pytest.warns(UserWarning, match="'table' is in a lazy group.*regularizer"):
+    with pytest.warns(UserWarning, match="'table' is in a lazy group.*The cause"):
         apply(optimizer, [np.ones((3, 1))], [w])
     optimizer.weight_decay = 0.0
     with no_warning("lazy group"):
@@ -206,9 +205,9 @@ def test_lazy_fit_is_the_same_with_and_without_xla(steps):
             ox.LazyAdam(0.1, weight_decay=0.5, gradient_accumulation_steps=steps), "mse", jit_compile=jit_compile
         )
         model.fit(IDS, IDS[:, 0] / 10, batch_size=8, epochs=2, shuffle=False, verbose=0)
-        results[model.optimizer.lowering] = model.weights
+        results[jit_compile] = model.weights
         np.testing.assert_array_equal(model.layers[0].embeddings.numpy()[12:], start[12:])
-    assert_close(results[NATIVE], snapshot(results["xla"]))
+    assert_close(results[True], snapshot(results[False]))
 
 
 @on_tensorflow

@@ -6,7 +6,7 @@ import math
 import keras
 import numpy as np
 import pytest
-from helpers import HAS_SPARSE, Sparse, apply, assert_close, assert_same_bits, fit, small_model, snapshot, variable
+from helpers import Sparse, apply, assert_close, assert_same_bits, fit, small_model, snapshot, variable
 
 import keras_optx as ox
 from keras_optx import rules
@@ -176,7 +176,7 @@ class OnASphere(ox.Optimizer):
         return w * state.radius / rules.norm(w)
 
 
-@pytest.mark.parametrize("lazy", [False, True][: 1 + HAS_SPARSE])
+@pytest.mark.parametrize("lazy", [False, True])
 def test_after_update_sees_the_new_weights_of_all_rows_and_the_new_slots(lazy, lowering):
     w = variable([[1.0], [4.0]])
     apply(OnASphere(lazy=lazy), [Sparse([0], np.array([[-2.0]]))], [w])

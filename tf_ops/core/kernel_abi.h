@@ -40,6 +40,19 @@ struct Signature {
   int bytes(int column) const { return BytesOf(column_types[column]); }
   bool per_row(int column) const { return per_row_columns >> column & 1; }
   bool writes(int column) const { return written_columns >> column & 1; }
+
+  // Why the program cannot make that visit, or null.
+  const char* Refusal(Visit visit, int mark_column) const {
+    const bool is_sparse = visit == Visit::kListed || visit == Visit::kPadded;
+    if (is_sparse && !(reads_gradient && BytesOf(gradient_type) == element_bytes)) {
+      return "A sparse visit needs a program that reads the gradient, at full precision.";
+    }
+    const bool has_marks = mark_column >= 0 && mark_column < column_count && per_row(mark_column);
+    if (visit == Visit::kMarked && (!has_marks || reads_gradient)) {
+      return "A marked visit needs a per-row `mark_column`, and a program that reads no gradient.";
+    }
+    return nullptr;
+  }
 };
 
 // A program compiled for the CPU. Its address also identifies the program's CUDA code.

@@ -67,6 +67,25 @@ void SortRows(const Index* indices, int64_t count, int64_t table_rows, int64_t* 
   for (int64_t i = 0; i < count; ++i) rows[i] = indices[positions[i]];
 }
 
+// The order of those indices that name a row. It points into `storage`.
+template <class Index>
+RowOrder SortValidRows(const Index* indices, int64_t count, int64_t table_rows, std::vector<int64_t>* storage) {
+  std::vector<int64_t> valid, origins;
+  valid.reserve(count);
+  origins.reserve(count);
+  for (int64_t i = 0; i < count; ++i) {
+    if (indices[i] < 0 || indices[i] >= table_rows) continue;
+    valid.push_back(indices[i]);
+    origins.push_back(i);
+  }
+  count = valid.size();
+  storage->resize(2 * count);
+  int64_t* const positions = storage->data() + count;
+  SortRows(valid.data(), count, table_rows, storage->data(), positions);
+  for (int64_t i = 0; i < count; ++i) positions[i] = origins[positions[i]];
+  return {storage->data(), positions, count};
+}
+
 }  // namespace optx
 
 #endif  // OPTX_CORE_ROW_ORDER_H_

@@ -1,4 +1,4 @@
-// Finds the machine code for a program's text.
+// Finds the machine code for a program's text. One source file of a library includes it.
 #ifndef OPTX_HOSTS_KERNEL_REGISTRY_H_
 #define OPTX_HOSTS_KERNEL_REGISTRY_H_
 
@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "core/kernel_abi.h"
+#include "cuda/modules.h"
 
 namespace optx {
 
@@ -48,6 +49,34 @@ class KernelRegistry {
   std::atomic<Resolver> resolver_{nullptr};
 };
 
+// Each of these gives null, and an `error`, if there is no such code and Python cannot make it.
+
+inline const Kernel* FindKernel(const std::string& program, std::string* error) {
+  KernelRegistry& registry = KernelRegistry::Global();
+  if (const Kernel* const kernel = registry.Find(program)) return kernel;
+  *error = registry.Resolve(program, 0);
+  return registry.Find(program);
+}
+
+inline const CudaFunctions* FindCudaFunctions(const Kernel* kernel, const std::string& program, const CudaStream& stream,
+                                              std::string* error) {
+  if (const CudaFunctions* const functions = CudaModules::Global().Find(kernel, stream)) return functions;
+  *error = KernelRegistry::Global().Resolve(program, stream.Architecture());
+  return CudaModules::Global().Find(kernel, stream);
+}
+
 }  // namespace optx
+
+OPTX_EXPORT void optx_add_kernel(const char* text, int64_t size, const optx::Kernel* kernel) {
+  optx::KernelRegistry::Global().Add(std::string(text, size), kernel);
+}
+
+OPTX_EXPORT void optx_add_cuda_image(const optx::Kernel* kernel, int architecture, const char* image, int64_t size) {
+  optx::CudaModules::Global().AddImage(kernel, architecture, std::string(image, size));
+}
+
+OPTX_EXPORT void optx_set_resolver(optx::KernelRegistry::Resolver resolver) {
+  optx::KernelRegistry::Global().SetResolver(resolver);
+}
 
 #endif  // OPTX_HOSTS_KERNEL_REGISTRY_H_

@@ -7,12 +7,8 @@
 #include <vector>
 
 #include "cpu/huge_pages.h"
-#include "cpu/pass.h"
+#include "cpu/threads.h"
 #include "cuda/pass.h"
-
-#ifdef __SSE__
-#include <xmmintrin.h>
-#endif
 
 namespace optx {
 
@@ -58,16 +54,8 @@ int64_t Reporting(Call* call, Action action) {
 struct Crew {
   static void Join(void* data) {
     Crew& crew = *static_cast<Crew*>(data);
-#ifdef __SSE__
-    // As under TensorFlow. A moment that decays passes through denormals, which are very slow.
-    constexpr unsigned kFlushDenormals = 0x8040;
-    const unsigned saved = _mm_getcsr();
-    _mm_setcsr(saved | kFlushDenormals);
-#endif
+    [[maybe_unused]] const FlushDenormals flush;
     crew.pass.Work(crew.joined++);
-#ifdef __SSE__
-    _mm_setcsr(saved);
-#endif
   }
 
   CpuPass& pass;

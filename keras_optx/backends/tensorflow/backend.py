@@ -23,8 +23,8 @@ _DTYPES = {dtype.name: dtype for dtype in (tf.float32, tf.float64, tf.float16, t
 class TensorFlowBackend(TensorFlowPlacement, Backend):
     name = "tensorflow"
     scalar_dtype = "float64"
-    native_lowering = "keras_optx.lowering.tf_native:TensorFlowLowering"
-    has_strategies = has_checkpoints = finds_variables = True
+    native_host = "keras_optx.lowering.tf_native:TensorFlowHost"
+    has_strategies = has_checkpoints = finds_variables = has_sparse_lookups = True
     has_stateless_apply = False
     functions = {
         "add": lambda a, b: tf.raw_ops.AddV2(x=a, y=b),

@@ -1,21 +1,45 @@
 """Everything that this package knows about TensorFlow's private parts, in one place."""
 
 import contextlib
+import ctypes
 import platform
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.eager import context
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
+from tensorflow.python.saved_model import save_context
 
 
 def may_use_xla() -> bool:
     """Keras's reasons for doing without it: Apple's GPUs have none, and it is not always deterministic."""
     is_apple_gpu = platform.system() == "Darwin" and tf.config.list_physical_devices("GPU")
     return not is_apple_gpu and not is_op_determinism_enabled()
+
+
+def xla_ffi_api() -> int | None:
+    """The address of the interface through which a custom call is registered."""
+    try:
+        get_api = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_cc.so.2"))).XLA_FFI_GetApi
+    except (OSError, AttributeError):
+        return None
+    get_api.restype = ctypes.c_void_p
+    return get_api()
+
+
+def call_module(text: str, platform: str, operands: Sequence[tf.Tensor], results: Sequence[Any]) -> list[tf.Tensor]:
+    """Runs a StableHLO module inside the XLA program that is being traced."""
+    types, shapes = [x.dtype for x in results], [x.shape for x in results]
+    return xla.call_module(operands, version=9, module=text, Tout=types, Sout=shapes, platforms=[platform])
+
+
+def is_saving_a_model() -> bool:
+    return save_context.in_save_context()
 
 
 def own_copy(mirrored: tf.Variable) -> tf.Variable:

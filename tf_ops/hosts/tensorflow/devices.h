@@ -3,14 +3,11 @@
 #define OPTX_HOSTS_TENSORFLOW_DEVICES_H_
 
 #include <cstring>
-#include <functional>
-#include <memory>
-#include <shared_mutex>
 #include <string>
-#include <vector>
+#include <utility>
 
 #include "cpu/huge_pages.h"
-#include "cpu/pass.h"
+#include "cpu/threads.h"
 #include "cuda/pass.h"
 #include "hosts/kernel_registry.h"
 #include "tensorflow/core/framework/op_kernel.h"
@@ -31,39 +28,13 @@ class OnCpu {
   absl::Status Run(const Job& job, const std::string&, double* norms) const {
     CpuPass pass(job);
     const auto& threads = *context_->device()->tensorflow_cpu_worker_threads();
-    const int workers = pass.Start(threads.num_threads);
-    const auto crew = std::make_shared<Crew>();
-    std::vector<std::function<void()>> helpers;
-    for (int worker = 1; worker < workers; ++worker) {
-      helpers.emplace_back([crew, &pass, worker] {
-        const std::shared_lock<std::shared_mutex> working(crew->mutex);
-        if (!crew->is_done) Work(&pass, worker);
-      });
-    }
-    for (auto& helper : helpers) threads.workers->Schedule(std::move(helper));
-    Work(&pass, 0);
-    {
-      const std::unique_lock<std::shared_mutex> all_have_stopped(crew->mutex);
-      crew->is_done = true;
-    }
+    RunOnPool<tensorflow::port::ScopedFlushDenormal>(pass, threads.num_threads,
+                                                     [&](auto helper) { threads.workers->Schedule(std::move(helper)); });
     pass.CollectNorms(norms);
     return absl::OkStatus();
   }
 
  private:
-  // The caller holds the variables' locks, so it waits only for helpers that have started. The pool may be busy,
-  // or in a forked process have no threads at all.
-  struct Crew {
-    std::shared_mutex mutex;
-    bool is_done = false;
-  };
-
-  static void Work(CpuPass* pass, int worker) {
-    // TensorFlow's threads flush denormals but the caller's may not, and all must round alike.
-    const tensorflow::port::ScopedFlushDenormal flush;
-    pass->Work(worker);
-  }
-
   tensorflow::OpKernelContext* const context_;
 };
 
@@ -77,12 +48,9 @@ class OnGpu {
   static void WillWriteInPlace(void*, size_t) {}
 
   absl::Status Run(const Job& job, const std::string& program, double* norms) const {
-    const CudaFunctions* functions = CudaModules::Global().Find(job.kernel, stream_);
-    if (!functions) {
-      const std::string error = KernelRegistry::Global().Resolve(program, stream_.Architecture());
-      functions = CudaModules::Global().Find(job.kernel, stream_);
-      if (!functions) return absl::FailedPreconditionError(error);
-    }
+    std::string error;
+    const CudaFunctions* const functions = FindCudaFunctions(job.kernel, program, stream_, &error);
+    if (!functions) return absl::FailedPreconditionError(error);
     const CudaPass pass(job);
     // TensorFlow reuses freed memory in stream order, so this need not outlive the launch.
     tensorflow::Tensor workspace;

@@ -14,18 +14,6 @@
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
-OPTX_EXPORT void optx_add_kernel(const char* text, int64_t size, const optx::Kernel* kernel) {
-  optx::KernelRegistry::Global().Add(std::string(text, size), kernel);
-}
-
-OPTX_EXPORT void optx_add_cuda_image(const optx::Kernel* kernel, int architecture, const char* image, int64_t size) {
-  optx::CudaModules::Global().AddImage(kernel, architecture, std::string(image, size));
-}
-
-OPTX_EXPORT void optx_set_resolver(optx::KernelRegistry::Resolver resolver) {
-  optx::KernelRegistry::Global().SetResolver(resolver);
-}
-
 namespace optx {
 namespace {
 
@@ -181,20 +169,13 @@ class PassOp : public CheckedOp {
     TF_RETURN_IF_ERROR(context->GetAttr("visit", &visit));
     TF_RETURN_IF_ERROR(context->GetAttr("mark_column", &mark_column_));
     TF_RETURN_IF_ERROR(context->GetAttr("first", &first_));
-    KernelRegistry& registry = KernelRegistry::Global();
-    if (!(kernel_ = registry.Find(program_))) {
-      const std::string error = registry.Resolve(program_, 0);
-      OPTX_REQUIRE(kernel_ = registry.Find(program_), error);
-    }
+    std::string error;
+    OPTX_REQUIRE(kernel_ = FindKernel(program_, &error), error);
     if (visit == "listed") visit_ = Visit::kListed;
     if (visit == "padded") visit_ = Visit::kPadded;
     if (visit == "marked") visit_ = Visit::kMarked;
     OPTX_REQUIRE(first_ >= 0, "`first` must not be negative.");
-    OPTX_REQUIRE(!sparse() || (kernel_->reads_gradient && BytesOf(kernel_->gradient_type) == kernel_->element_bytes),
-                 "A sparse visit needs a program that reads the gradient, at full precision.");
-    OPTX_REQUIRE(visit_ != Visit::kMarked || (mark_column_ >= 0 && mark_column_ < kernel_->column_count &&
-                                              kernel_->per_row(mark_column_) && !kernel_->reads_gradient),
-                 "A marked visit needs a per-row `mark_column`, and a program that reads no gradient.");
+    OPTX_REQUIRE(!kernel_->Refusal(visit_, mark_column_), kernel_->Refusal(visit_, mark_column_));
     return absl::OkStatus();
   }
 

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
+from jax.experimental.sparse import BCOO
 
 from keras_optx.backends.base import BITWISE, Backend
-from keras_optx.backends.types import StepFunction, Tensor, Variable
+from keras_optx.backends.jax import lookups, steps
+from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable
 from keras_optx.ir.program import OPERATIONS
 
 _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "unstack", *BITWISE)
@@ -19,8 +21,8 @@ _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "uns
 class JaxBackend(Backend):
     name = "jax"
     portable_name = "xla"
-    has_sparse_gradients = False
-    fit_is_stateless = True
+    native_host = "keras_optx.lowering.jax_native:JaxHost"
+    fit_is_stateless = always_compiles = hides_rows = True
     functions = {name: getattr(jnp, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(jnp, name)}
 
     @property
@@ -48,7 +50,34 @@ class JaxBackend(Backend):
     def as_complex(self, pairs: Tensor) -> Tensor:
         return jax.lax.complex(pairs[..., 0], pairs[..., 1])
 
-    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor:
+    def sparse(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
+        return BCOO((values, indices[:, None]), shape=tuple(shape))
+
+    def look_up(self, table: Variable, indices: Tensor) -> Tensor:
+        return lookups.look_up(table.value, keras.ops.convert_to_tensor(indices))
+
+    def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
+        indices, values = gradient
+        if not len(indices):
+            return gradient
+        indices = jnp.where((indices >= 0) & (indices < row_count), indices, row_count)
+        rows, runs = jnp.unique(indices, return_inverse=True, size=len(indices), fill_value=row_count)
+        return Rows(rows, jax.ops.segment_sum(values, runs, len(indices)))
+
+    def dense(self, gradient: Rows, shape: Sequence[int]) -> Tensor:
+        return lookups.dense(gradient, shape)
+
+    def scatter(self, x: Tensor, indices: Tensor, rows: Tensor) -> Tensor:
+        return x.at[indices].set(rows, mode="drop")
+
+    def is_dense(self, given: Any, dtype: str) -> bool:
+        return isinstance(given, jax.Array) and given.dtype == dtype and lookups.rows_of(given) is None
+
+    def gradient(self, given: Any, shape: tuple[int, ...], dtype: str, name: str) -> Tensor | Rows:
+        if isinstance(given, BCOO) and (given.n_batch, given.n_sparse, given.shape) == (0, 1, shape):
+            return Rows(given.indices[:, 0], self.converted(given.data, dtype))
+        if (rows := lookups.rows_of(given)) is not None and given.shape == shape:
+            return Rows(rows.indices, self.converted(rows.values, dtype))
         if isinstance(given, keras.Variable):
             given = given.value
         if isinstance(given, jax.Array) and given.dtype == dtype:
@@ -73,7 +102,7 @@ class JaxBackend(Backend):
                 return jnp.sum(scale(loss)), (loss, [variable.value for variable in assigned.values()])
 
         gradients, (loss, values) = jax.grad(scaled_loss, has_aux=True)([v.value for v in variables])
-        _assign(list(assigned.values()), values)
+        steps.assign(list(assigned.values()), values)
         # For a complex variable, JAX's gradient is the conjugate of the others'.
         return loss, [g.conj() if jnp.iscomplexobj(g) else g for g in gradients], variables
 
@@ -82,7 +111,7 @@ class JaxBackend(Backend):
 
     def current_trace(self, tensors: Sequence[Tensor]) -> object | None:
         # JAX does not say when it drops a trace, so one is taken to last for ever.
-        return self if any(isinstance(x, jax.core.Tracer) for x in tensors) else None
+        return self if steps.is_traced(tensors) else None
 
     def is_cpu_only(self) -> bool:
         return jax.default_backend() == "cpu"
@@ -91,25 +120,10 @@ class JaxBackend(Backend):
         return jax.lax.cond(condition, then, otherwise)
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
-        jitted = jax.jit(_pure(step, variables))
-        return lambda *arguments: _assign(variables, jitted([v.value for v in variables], *arguments))
+        return steps.jitted(steps.pure(step, variables), variables)
 
     def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
         if not isinstance(condition, jax.core.Tracer):
             return super().when(condition, action, variables)
         values = [v.value for v in variables]
-        _assign(variables, jax.lax.cond(condition, _pure(action, variables), lambda same: same, values))
-
-
-def _pure(action: Callable[..., Any], variables: Sequence[Variable]) -> Callable[..., list[Tensor]]:
-    def optimizer_step(values: list[Tensor], *arguments: Any) -> list[Tensor]:
-        with keras.StatelessScope(list(zip(variables, values, strict=True))):
-            action(*arguments)
-            return [v.value for v in variables]
-
-    return optimizer_step
-
-
-def _assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        steps.assign(variables, jax.lax.cond(condition, steps.pure(action, variables), lambda same: same, values))

@@ -1,0 +1,68 @@
+"""Everything that this package knows about JAX's less public parts, in one place."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import jax
+from jax._src import config, core, mesh
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from keras_optx.backends.types import Tensor
+
+
+def current_trace() -> object:
+    return core.get_opaque_trace_state("nnx")
+
+
+def with_float64() -> AbstractContextManager[Any]:
+    return config.enable_x64(True)
+
+
+class Choice(Protocol):
+    """A function that can be traced in two ways. It returns new values for its first `result_count` arguments."""
+
+    result_count: int
+    platform: str  # Where the native way runs.
+
+    def traced(self, obstacle: str | None) -> Callable[..., Sequence[Tensor]]:
+        """The native way or, given what rules that out, the portable one."""
+
+
+def choose_late(choice: Choice, *arguments: Tensor) -> Sequence[Tensor]:
+    """Leaves the choice until it is known how the step is transformed and compiled."""
+    if not mesh.get_abstract_mesh().empty:
+        return choice.traced("the step runs on a mesh of devices")(*arguments)
+    return _step.bind(*arguments, choice=choice)
+
+
+def _lower(context: Any, *arguments: Any, choice: Choice) -> Any:
+    module, obstacle = context.module_context, None
+    if module.lowering_parameters.for_export:
+        obstacle = "the step is being exported"
+    elif getattr(module.axis_context, "num_devices", None) != 1:
+        obstacle = "the step spans several devices"
+    elif list(module.platforms) != [choice.platform]:
+        obstacle = f"the step is being compiled for {', '.join(module.platforms)}"
+    return mlir.lower_fun(choice.traced(obstacle), multiple_results=True)(context, *arguments)
+
+
+def _differentiate(primals: Sequence[Tensor], tangents: Sequence[Any], choice: Choice) -> Any:
+    step = choice.traced("the step is being differentiated")
+    return jax.jvp(step, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _batch(_: Any, arguments: Sequence[Tensor], axes: Sequence[int | None], choice: Choice) -> Any:
+    if all(axis is None for axis in axes):
+        return _step.bind(*arguments, choice=choice), [None] * choice.result_count
+    return jax.vmap(choice.traced("the step is under `vmap`"), tuple(axes))(*arguments), [0] * choice.result_count
+
+
+_step = Primitive("keras_optx_step")
+_step.multiple_results = True
+_step.def_impl(lambda *arguments, choice: choice.traced("`jit` is disabled")(*arguments))
+_step.def_abstract_eval(lambda *types, choice: [kind.strip_weak_type() for kind in types[: choice.result_count]])
+mlir.register_lowering(_step, _lower)
+ad.primitive_jvps[_step] = _differentiate
+batching.fancy_primitive_batchers[_step] = _batch

@@ -1,0 +1,83 @@
+"""Steps as JAX functions: pure, and jitted."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from keras_optx.backends import keras_internals
+from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable
+
+PureStep = Callable[..., list[Tensor]]  # From the variables' values, and the step's arguments, to their new values.
+_WORTH_DONATING = 1 << 14  # Elements.
+
+
+def pure(action: Callable[..., Any], variables: Sequence[Variable]) -> PureStep:
+    def optimizer_step(values: list[Tensor], *arguments: Any) -> list[Tensor]:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            action(*arguments)
+            return [v.value for v in variables]
+
+    return optimizer_step
+
+
+def assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        getattr(variable, "assign_as_it_is", variable.assign)(value)
+
+
+def is_traced(tensors: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tensors))
+
+
+def jitted(step: PureStep, variables: Sequence[Variable]) -> StepFunction:
+    """Called eagerly, it writes large slots in place. Callers often keep the old value of a weight."""
+    slots = [i for i, v in enumerate(variables) if not v.trainable and math.prod(v.shape) >= _WORTH_DONATING]
+    order = [*slots, *sorted(set(range(len(variables))) - set(slots))]
+
+    def optimizer_step(donated: dict[int, Tensor], kept: list[Tensor], *arguments: Any) -> list[Tensor]:
+        values = step([donated.get(i, x) for i, x in enumerate(kept)], *arguments)
+        return [values[i] for i in order]  # JAX gives a donated buffer to the first result of its shape.
+
+    keeping, donating = jax.jit(step), jax.jit(optimizer_step, donate_argnums=0)
+
+    def run(gradients: list[Any], scalars: list[Tensor]) -> None:
+        is_eager = not is_traced([gradients, scalars, variables[0].value])
+        gradients = [_padded(g) if is_eager and type(g) is Rows else g for g in gradients]
+        if is_eager and slots and not keras_internals.in_stateless_scope():
+            donated = {i: _for_donation(variables[i]) for i in slots}
+            kept = [None if i in donated else v.value for i, v in enumerate(variables)]
+            return assign([variables[i] for i in order], donating(donated, kept, gradients, scalars))
+        assign(variables, keeping([v.value for v in variables], gradients, scalars))
+
+    return run
+
+
+def _references(variable: Variable) -> int:
+    return sys.getrefcount(variable.value)
+
+
+class _SoleHolder:
+    def __init__(self) -> None:
+        self._value = object()
+
+    @property
+    def value(self) -> object:
+        return self._value
+
+
+def _for_donation(variable: Variable) -> Tensor:
+    """Donating deletes an array, so one that anyone else holds is copied first."""
+    return variable.value if _references(variable) == _references(_SoleHolder()) else jnp.copy(variable.value)
+
+
+def _padded(gradient: Rows) -> Rows:
+    """XLA compiles once for each size, so sizes are rounded up to a power of two with rows that are dropped."""
+    indices, values = gradient
+    missing = (1 << max(len(indices) - 1, 0).bit_length()) - len(indices)
+    widths = [(0, missing), *[(0, 0)] * (values.ndim - 1)]
+    return Rows(jnp.pad(indices, widths[:1], constant_values=-1), jnp.pad(values, widths)) if missing else gradient

@@ -1,0 +1,60 @@
+"""Dynamic loss scaling around a fused step, for our wrapper and for Keras's, which hold the same variables."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_optx.backends import Copies, Rows, Tensor, backend
+from keras_optx.engine import loops
+from keras_optx.engine.exclusive import exclusive, uninterrupted
+from keras_optx.engine.roster import as_list
+from keras_optx.engine.stepper import Gathered, Stepper
+from keras_optx.step.plan import Action
+
+Wrapper = Any  # A `LossScaleOptimizer` that is built.
+
+
+def are_finite(gradients: Sequence[Any]) -> Tensor:
+    values = [g.values if isinstance(g, Rows) or hasattr(g, "dense_shape") else g for g in gradients if g is not None]
+    return keras.ops.all(backend.stack([keras.ops.all(backend.functions["isfinite"](x)) for x in values]))
+
+
+@backend.untraced
+def step_if_finite(
+    wrapper: Wrapper, stepper: Stepper, action: Action, grads: Any, trainable_variables: Any = None
+) -> None:
+    if grads := as_list(grads, "grads"):
+        entries = stepper.entries_for(action, trainable_variables)
+        stepper.gather(action, entries, grads, functools.partial(_run_if_finite, wrapper, stepper))
+
+
+def take_over(stock: Wrapper, stepper: Stepper) -> None:
+    """Has Keras's wrapper step as ours does. By itself it would make a sparse gradient dense, or fail on it."""
+    if stock.built and "apply" not in vars(stock):
+        vars(stock).update(
+            apply=functools.partial(step_if_finite, stock, stepper, Action.APPLY),
+            stateless_apply=functools.partial(loops.stateless_apply, stock, stepper.engine),
+        )
+
+
+@exclusive
+@uninterrupted()
+def _run_if_finite(wrapper: Wrapper, stepper: Stepper, gathered: Gathered) -> None:
+    if isinstance(gathered.gradients[0], Copies):
+        each = itertools.zip_longest(*gathered.gradients)  # A variable that is held once has one copy.
+        finite = backend.on_all_replicas(Copies(map(wrapper.check_finite, each)))
+    else:
+        is_stock = type(wrapper).check_finite is keras.optimizers.LossScaleOptimizer.check_finite
+        finite = (are_finite if is_stock else wrapper.check_finite)(gathered.gradients)
+    engine, scale = stepper.engine, backend.read(wrapper.dynamic_scale)
+    unscale = 1 / backend.cast(scale, backend.scalar_dtype)
+    touched = engine.variables_of([*gathered.entries, *engine.store.listed()])
+    backend.when(finite, lambda: stepper.run(gathered, unscale), touched)
+
+    where, steps = backend.functions["where"], backend.read(wrapper.step_counter) + 1
+    grows = steps >= wrapper.dynamic_growth_steps
+    backend.write(wrapper.dynamic_scale, where(finite, where(grows, scale * 2, scale), scale / 2))
+    backend.write(wrapper.step_counter, where(finite & ~grows, steps, steps * 0))

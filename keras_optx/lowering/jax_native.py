@@ -1,0 +1,129 @@
+"""Our kernels on JAX, with the portable step ready for where a custom call cannot go."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.backends.jax import internals, steps
+from keras_optx.backends.types import StepFunction
+from keras_optx.lowering.job import Job, Runner, Target
+from keras_optx.lowering.native import NativeHost
+from keras_optx.lowering.portable import PortableLowering
+from keras_optx.lowering.xla_native import CustomCall, XlaLowering
+from keras_optx.native import gpu_verdict, xla_library
+from keras_optx.native.cache import Library
+from keras_optx.native.kernels import Registry
+from keras_optx.native.toolchain import NativeUnavailableError
+
+_traces_portably = contextvars.ContextVar("traces_portably", default=False)
+
+
+class _Place(NamedTuple):
+    platform: str
+    is_forced: bool
+
+
+class JaxHost(NativeHost):
+    def library(self) -> Library:
+        return _library()
+
+    def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
+        if jax.default_backend() == "cpu":
+            return _Place("cpu", is_forced)
+        return (
+            _Place("cuda", True)
+            if is_forced and "cuda" in jax.local_devices()[0].client.platform_version.lower()
+            else None
+        )
+
+    def on(self, place: _Place) -> "JaxLowering":
+        return JaxLowering(place, _checked_architectures() if place.platform == "cuda" else [])
+
+
+def _library() -> Library:
+    return xla_library.library(jax.ffi.include_dir())
+
+
+@functools.cache
+def _load() -> Registry:
+    exports = _library().load()
+    for platform, handler in (("cpu", exports.optx_pass_on_cpu), ("CUDA", exports.optx_pass_on_cuda)):
+        jax.ffi.register_ffi_target(xla_library.TARGET, jax.ffi.pycapsule(handler), platform=platform)
+    return Registry(exports)
+
+
+def _checked_architectures() -> list[int]:
+    gpus = jax.local_devices()
+    architectures = sorted({int(gpu.compute_capability.replace(".", "")) for gpu in gpus})
+    setup = [gpus[0].device_kind, jax.__version__, _library().key.hex()]
+    gpu_verdict.require("jax", "gpu:0", gpus[0].local_hardware_id, architectures[0], setup)
+    return architectures
+
+
+class JaxLowering(XlaLowering):
+    def __init__(self, place: _Place, architectures: Sequence[int]) -> None:
+        super().__init__(_load(), architectures)
+        self.place = place
+        self.native_name = self.name
+        self._portable = PortableLowering()
+
+    def with_float64(self) -> AbstractContextManager[Any]:
+        return internals.with_float64()
+
+    def sort_rows(self, indices: Tensor) -> Tensor:
+        positions = jnp.argsort(indices, stable=True)
+        return jnp.stack([indices[positions], positions]).astype("int64")
+
+    def emit(self, call: CustomCall) -> Sequence[Tensor]:
+        results = [jax.ShapeDtypeStruct(call.norms_shape, "float64"), *(call.operands[i] for i in call.aliased)]
+        aliases = {operand: result for result, operand in enumerate(call.aliased, 1)}
+        attributes = {name: np.int32(x) if isinstance(x, int) else x for name, x in call.attributes.items()}
+        return jax.ffi.ffi_call(xla_library.TARGET, results, input_output_aliases=aliases)(*call.operands, **attributes)
+
+    def lower(self, job: Job) -> Runner:
+        portable = self._portable.lower(job)
+        native = portable if job.program.functions else self.lower_elementwise(job)
+        return lambda gradients, scalars: (portable if _traces_portably.get() else native)(gradients, scalars)
+
+    def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
+        return (self._portable.checked if _traces_portably.get() else super().checked)(gradients, targets)
+
+    def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
+        def optimizer_step(*arguments: Any) -> list[Tensor]:
+            leaves, structure = jax.tree.flatten(arguments)
+            choice = _Choice(self, steps.pure(step, variables), structure, len(variables))
+            return list(internals.choose_late(choice, *leaves))
+
+        return steps.jitted(optimizer_step, variables)
+
+
+class _Choice:
+    def __init__(self, lowering: JaxLowering, step: steps.PureStep, structure: Any, result_count: int) -> None:
+        self._lowering = lowering
+        self._step = step
+        self._structure = structure
+        self.result_count = result_count
+        self.platform = lowering.place.platform
+
+    def __repr__(self) -> str:
+        return f"<a step of {self.result_count} variables>"
+
+    def traced(self, obstacle: str | None) -> Callable[..., Sequence[Tensor]]:
+        def optimizer_step(*leaves: Tensor) -> Sequence[Tensor]:
+            token = _traces_portably.set(obstacle is not None)
+            try:
+                return self._step(*jax.tree.unflatten(self._structure, leaves))
+            finally:
+                _traces_portably.reset(token)
+
+        if obstacle and self._lowering.place.is_forced:
+            raise NativeUnavailableError(f"The native lowering was asked for, but {obstacle}.")
+        self._lowering.name = backend.portable_name if obstacle else self._lowering.native_name
+        return optimizer_step

@@ -1,0 +1,98 @@
+"""Our kernels under TensorFlow's `jit_compile=True`."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from keras_optx.backends import Tensor
+from keras_optx.backends.tensorflow import internals
+from keras_optx.lowering.xla_native import CustomCall, XlaLowering
+from keras_optx.native import xla_library
+from keras_optx.native.kernels import Registry
+from keras_optx.native.toolchain import NativeUnavailableError
+
+_TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16", "int32": "i32", "int64": "i64"}
+
+
+@functools.cache
+def has_custom_calls() -> bool:
+    return Path(tf.sysconfig.get_include(), xla_library.INTERFACE, "ffi.h").exists()
+
+
+@functools.cache
+def load() -> Registry:
+    exports: Any = xla_library.library(tf.sysconfig.get_include()).load()
+    api = internals.xla_ffi_api()
+    for platform, handler in ((b"Host", exports.optx_pass_on_cpu), (b"CUDA", exports.optx_pass_on_cuda)):
+        if not (api and exports.optx_register(ctypes.c_void_p(api), xla_library.TARGET.encode(), platform, handler)):
+            raise NativeUnavailableError("This TensorFlow's XLA did not take our custom call. Use `jit_compile=False`.")
+    return Registry(exports)
+
+
+def sort_rows(indices: Tensor) -> Tensor:
+    """With TensorFlow's own sort, which runs on a GPU."""
+    indices = tf.cast(indices, tf.int64)
+    # A negative row is dropped whatever its value, and the sort's arithmetic must not overflow.
+    indices = tf.clip_by_value(indices, -1, 1 << 62)
+    positions = tf.cast(tf.argsort(indices, stable=True), tf.int64)
+    return tf.stack([tf.gather(indices, positions), positions])
+
+
+class TensorFlowXlaLowering(XlaLowering):
+    def __init__(self, architectures: Sequence[int]) -> None:
+        super().__init__(load(), architectures)
+        self._platform = "CUDA" if architectures else "CPU"
+
+    def sort_rows(self, indices: Tensor) -> Tensor:
+        return sort_rows(indices)
+
+    def emit(self, call: CustomCall) -> Sequence[Tensor]:
+        results = [tf.TensorSpec(call.norms_shape, tf.float64), *(call.operands[i] for i in call.aliased)]
+        return internals.call_module(_module(call, results), self._platform, call.operands, results)
+
+
+def _module(call: CustomCall, results: Sequence[Any]) -> str:
+    """The call in StableHLO, which is the one way that TensorFlow has to emit it."""
+    inputs, outputs = list(map(_type, call.operands)), ", ".join(map(_type, results))
+    names = [f"%a{i}" for i in range(len(inputs))]
+    aliases = ", ".join(
+        f"#stablehlo.output_operand_alias<output_tuple_indices = [{result}], operand_index = {operand}, "
+        "operand_tuple_indices = []>"
+        for result, operand in enumerate(call.aliased, 1)
+    )
+    attributes = ", ".join(f"{name} = {_literal(value)}" for name, value in call.attributes.items())
+    is_polymorphic = "true" if any("?" in kind for kind in inputs) else "false"
+    return f"""
+    module attributes {{jax.uses_shape_polymorphism = {is_polymorphic}}} {{
+      func.func public @main({", ".join(map(": ".join, zip(names, inputs, strict=True)))}) -> ({outputs}) {{
+        %r:{len(results)} = stablehlo.custom_call @{xla_library.TARGET}({", ".join(names)})
+          {{api_version = 4 : i32, backend_config = {{{attributes}}}, output_operand_aliases = [{aliases}],
+            operand_layouts = [{_layouts(call.operands)}], result_layouts = [{_layouts(results)}]}}
+          : ({", ".join(inputs)}) -> ({outputs})
+        return {", ".join(f"%r#{i}" for i in range(len(results)))} : {outputs}
+      }}
+    }}"""
+
+
+def _type(x: Any) -> str:
+    sizes = "".join(f"{'?' if size is None else size}x" for size in x.shape)
+    return f"tensor<{sizes}{_TYPES[x.dtype.name]}>"
+
+
+def _layouts(tensors: Sequence[Any]) -> str:
+    """Row-major. Left to itself, XLA may hand over a gradient that is transposed in memory."""
+    return ", ".join(_row_major(x.shape.rank) for x in tensors)
+
+
+def _row_major(rank: int) -> str:
+    return f"dense<{list(reversed(range(rank))) or ''}> : tensor<{rank}xindex>"
+
+
+def _literal(value: int | str) -> str:
+    if isinstance(value, int):
+        return f"{value} : i32"
+    return '"' + "".join(f"\\{byte:02X}" for byte in value.encode()) + '"'

@@ -1,0 +1,88 @@
+"""Runs programs in our kernels from inside an XLA program, as custom calls that write in place."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from keras_optx.backends import Rows, Tensor, Variable, backend
+from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
+from keras_optx.lowering.native import NativeLowering
+from keras_optx.native.kernels import Registry
+
+# The time that XLA takes to compile a call grows with the square of its aliased operands.
+_OPERANDS_PER_CALL = 96
+
+
+class CustomCall(NamedTuple):
+    """`tf_ops/hosts/xla.cc` describes its parts. The first result is the norms, and the rest are aliases."""
+
+    operands: Sequence[Tensor]
+    norms_shape: tuple[int, int]
+    aliased: Sequence[int]  # The operand that each of those is.
+    attributes: Mapping[str, int | str]
+
+
+class XlaLowering(NativeLowering):
+    """`architectures` are those of the GPUs, or none for a CPU."""
+
+    def __init__(self, registry: Registry, architectures: Sequence[int]) -> None:
+        self._registry = registry
+        self._architectures = architectures
+        self.name = "native-cuda" if architectures else "native-cpu"
+
+    @abc.abstractmethod
+    def emit(self, call: CustomCall) -> Sequence[Tensor]: ...
+
+    @abc.abstractmethod
+    def sort_rows(self, indices: Tensor) -> Tensor:
+        """The sorted rows, above the position of each. A CPU's kernels sort for themselves."""
+
+    def with_float64(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def lower_elementwise(self, job: Job) -> Runner:
+        self._registry.add_kernel(job.program, self._architectures)
+        return functools.partial(self._run, job)
+
+    def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
+        def ordered(gradient: Rows) -> OrderedRows:
+            with self.with_float64():
+                return OrderedRows(
+                    self.sort_rows(gradient.indices) if self._architectures else gradient.indices, gradient.values
+                )
+
+        return contextlib.nullcontext([ordered(g) if type(g) is Rows else g for g in gradients])
+
+    def _run(self, job: Job, gradients: Sequence[Any], scalars: Sequence[Tensor]) -> Sequence[Tensor]:
+        program, count, dtype = job.program, len(job.columns), backend.scalar_dtype
+        own = [backend.broadcast(x[job.first : job.first + count] if len(x.shape) else x, (count,)) for x in scalars]
+        matrix = backend.stack(own) if own else backend.full((0, count), 0, dtype)
+        written = sorted({column for column, _ in program.writes})
+        stride = max(_OPERANDS_PER_CALL // len(written), 1) if written else count
+        with self.with_float64():
+            norms = [matrix := backend.cast(matrix, "float64")]
+        for first in range(0, count, stride):
+            # Each call waits for the last. So XLA sees that the model has read a variable, and need not copy it.
+            operands, aliased = [norms[-1], matrix], []
+            variables: list[Variable] = []
+            for i, columns in enumerate(job.columns[first : first + stride], first):
+                aliased += [len(operands) + column for column in written]
+                variables += [columns[column] for column in written]
+                operands += map(backend.read, columns)
+                if program.reads_gradient:
+                    gradient = gradients[i]
+                    operands += (gradient.values, gradient.order) if type(gradient) is OrderedRows else (gradient,)
+            shape = (max(len(program.norms), 1), min(stride, count - first))
+            attributes: dict[str, int | str] = {"program": program.text, "visit": list(Visit).index(job.visit)}
+            attributes |= {"mark_column": job.mark_column, "first": first}
+            with self.with_float64():
+                measured, *values = self.emit(CustomCall(operands, shape, aliased, attributes))
+            norms.append(measured)
+            for variable, value in zip(variables, values, strict=True):
+                backend.write(variable, value)
+        with self.with_float64():
+            pieces = [backend.unstack(backend.cast(part, dtype)) for part in norms[1:] if program.norms]
+        return [backend.concatenate(row) for row in zip(*pieces, strict=True)]
