@@ -3,13 +3,15 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends import Tensor
+from keras_optx.backends import Rows, Tensor
 from keras_optx.backends.tensorflow import internals
+from keras_optx.lowering.job import Target
 from keras_optx.lowering.xla_native import CustomCall, XlaLowering
 from keras_optx.native import xla_library
 from keras_optx.native.kernels import Registry
@@ -50,9 +52,20 @@ class TensorFlowXlaLowering(XlaLowering):
     def sort_rows(self, indices: Tensor) -> Tensor:
         return sort_rows(indices)
 
+    def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
+        return super().checked([_of_fixed_length(g) if type(g) is Rows else g for g in gradients], targets)
+
     def emit(self, call: CustomCall) -> Sequence[Tensor]:
         results = [tf.TensorSpec(call.norms_shape, tf.float64), *(call.operands[i] for i in call.aliased)]
         return internals.call_module(_module(call, results), self._platform, call.operands, results)
+
+
+def _of_fixed_length(gradient: Rows) -> Rows:
+    """A custom call takes no size that only the running step knows, as that of `tf.unique`'s result."""
+    if gradient.indices.shape[0] is not None and gradient.values.shape[0] is not None:
+        return gradient
+    indices, values = (tf.ensure_shape(internals.at_its_bound(x), [None, *x.shape[1:]]) for x in gradient)
+    return Rows(tf.where(tf.range(tf.size(indices)) < tf.size(gradient.indices), indices, -1), values)
 
 
 def _module(call: CustomCall, results: Sequence[Any]) -> str:

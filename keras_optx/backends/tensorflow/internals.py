@@ -38,6 +38,11 @@ def call_module(text: str, platform: str, operands: Sequence[tf.Tensor], results
     return xla.call_module(operands, version=9, module=text, Tout=types, Sout=shapes, platforms=[platform])
 
 
+def at_its_bound(x: tf.Tensor) -> tf.Tensor:
+    """Under XLA, `x` with as many rows as it can ever have. The extra ones hold anything."""
+    return xla.remove_dynamic_dimension_size(x, 0)
+
+
 def is_saving_a_model() -> bool:
     return save_context.in_save_context()
 
