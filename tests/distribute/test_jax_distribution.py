@@ -16,12 +16,14 @@ def test_data_and_model_parallel_match_one_device_and_shard_the_slots():
         def train(distribution):
             d.set_distribution(distribution)
             optimizer = ox.Adagrad(
-                0.1, groups=[ox.Group("table", rowwise=True)], guards=[ox.guards.ClipNorm(0.7)],
+                0.1, groups=[ox.Group("table", rowwise=True, lazy=True, l2=0.1)], guards=[ox.guards.ClipNorm(0.7)],
                 gradient_accumulation_steps=2, use_ema=True,
             )
             model = recommender.model(compiled_with=optimizer)
             model.jit_compile = True
             recommender.fit(model)
+            assert optimizer.lowering == ("xla" if distribution else "native-cpu")
+            assert optimizer._engine.store.listed()[0].has_been_sparse
             return model
 
         layouts = d.LayoutMap(d.DeviceMesh((2, 2), ["batch", "model"]))
