@@ -19,19 +19,23 @@ TABLE_RECIPES = {
 }
 
 
-def _mebibytes(field):
+def mebibytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def reset_peak():
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def report(label, step, count):
     for _ in range(4 + count // 20):
         step()
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _mebibytes("VmRSS")
+    reset_peak()
+    before = mebibytes("VmRSS")
     for _ in range(count):
         step()
-    print(f"| {label} | {count} | {_mebibytes('VmHWM') - before:.1f} |", flush=True)
+    print(f"| {label} | {count} | {mebibytes('VmHWM') - before:.1f} |", flush=True)
 
 
 def table_step(optimizer, **how):

@@ -76,6 +76,10 @@ class Backend(Placement, abc.ABC):
     @abc.abstractmethod
     def max(self, x: Tensor, axis: int | None = None) -> Tensor: ...
 
+    def length(self, x: Tensor) -> Tensor:
+        """The 2-norm along the last axis."""
+        return self.apply("sqrt", self.sum(x * x, -1))
+
     # Shapes.
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:

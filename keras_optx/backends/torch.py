@@ -71,6 +71,9 @@ class TorchBackend(Backend):
     def max(self, x: Tensor, axis: int | None = None) -> Tensor:
         return torch.amax(x, () if axis is None else axis)
 
+    def length(self, x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(x, dim=-1)
+
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return torch.index_select(x, axis, indices)
 

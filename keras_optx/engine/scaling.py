@@ -34,7 +34,7 @@ def step_if_finite(
 def take_over(stock: Wrapper, stepper: Stepper) -> None:
     """Has Keras's wrapper step as ours does. By itself it would make a sparse gradient dense, or fail on it."""
     if stock.built and "apply" not in vars(stock):
-        vars(stock).update(
+        stock.__dict__.update(
             apply=functools.partial(step_if_finite, stock, stepper, Action.APPLY),
             stateless_apply=functools.partial(loops.stateless_apply, stock, stepper.engine),
         )

@@ -22,7 +22,7 @@ def nan_unless_finite(tensors: Sequence[Tensor]) -> Tensor:
 def pool(norms: Tensor, order: float) -> Tensor:
     """The norm of several tensors together, from their own norms along the last axis."""
     if order == 2 and backend.scalar_dtype == "float64":
-        return backend.apply("sqrt", backend.sum(norms * norms, -1))
+        return backend.length(norms)
     total = backend.sum(norms, -1)  # Unlike a maximum, a sum keeps a NaN on every device.
     return _where(total == total, _norm(norms, order, axis=-1), total)
 

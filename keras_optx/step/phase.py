@@ -41,6 +41,7 @@ class Phase:
         # Counts and reports come from pooled norms, so they are the same formulas in every batch.
         self._shared = next(iter(batches)).formula
         self.may_hold_back = isinstance(self._shared.increments.get(UPDATES), Value)
+        self.may_skip = isinstance(self._shared.reports.get("skipped"), Value)
         self._assignments = [
             (work.formula.traced_assignments, Lineup(batch, sources.store), spans[work])
             for work, batch in batches.items()
@@ -78,6 +79,7 @@ class Phase:
             own = [gradients[i] for i in positions] if gradients else []
             results = run(own, [scalars[key] for key in traced.scalars])
             measured |= {(span, norm): results[index] for norm, index in traced.norms.items()}
+        pooled: dict[Any, Tensor] = {}  # A clip and the report of the gradient's norm measure the same.
         for norm in norms:
             parts = [
                 measured[span, norm]
@@ -85,7 +87,9 @@ class Phase:
                 else backend.literal([0] * (span[1] - span[0]), backend.scalar_dtype)
                 for span in self._spans
             ]
-            scalars.add_norm(norm, backend.concatenate(parts))
+            if (key := (norm.scope, *map(id, parts))) not in pooled:
+                pooled[key] = parts, scalars.pool(norm, backend.concatenate(parts))  # The parts keep their ids.
+            scalars[norm] = pooled[key][1]
 
 
 def _evaluate(traced: tracer.Traced, scalars: Scalars) -> dict[Any, Tensor]:

@@ -13,6 +13,7 @@ from keras_optx.step.formulas import Formulas, Source, accumulate, adopt_sum, cl
 from keras_optx.step.passes import Work
 from keras_optx.step.phase import Phase
 from keras_optx.step.scalars import Sources
+from keras_optx.step.tallies import note_update
 from keras_optx.step.variant import Formula, Variant
 
 
@@ -105,7 +106,6 @@ class Plan:
                 backend.add(iterations, 1)
 
     def _run_update(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
-        store = self._sources.store
         if not self._update:
             return
         if self._adopt_sums:
@@ -116,16 +116,7 @@ class Plan:
         if copying := self._copy_weights:
             backend.when(copying.has_newcomers(), lambda: copying.run([], scheduled), self._variables)
         reports, scalars = self._update.run(gradients, scheduled)
-        rate = scalars.optimizer_rate()
-        if reports:
-            tallies = backend.read(store.tallies)
-            flags = backend.stack([backend.max(reports["clipped"]), backend.max(reports["skipped"])])
-            clipped, skipped = backend.unstack(backend.cast(flags, backend.dtype_of(tallies)))
-            increments = backend.stack([clipped, skipped, skipped + (skipped - 1) * tallies[2]])
-            backend.add(store.tallies, increments)
-            backend.write(store.grad_norm, reports["grad_norm"])
-            rate = backend.apply("where", skipped, backend.read(store.last_rate), rate)
-        backend.write(store.last_rate, rate)
+        note_update(self._sources.store, reports, scalars.optimizer_rate(), self._update.may_skip)
 
 
 def _target(entry: Entry) -> Target:

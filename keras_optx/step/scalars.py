@@ -99,6 +99,9 @@ class Scalars:
             self._values[key] = self._compute(key)
         return self._values[key]
 
+    def __setitem__(self, norm: Norm, value: Tensor) -> None:
+        self._values[norm] = value
+
     def optimizer_rate(self) -> Tensor:
         """The learning rate of the optimizer itself, whatever its groups do."""
         for position, groups in self._sources.schedules.groups.get("learning_rate", {}).items():
@@ -106,20 +109,18 @@ class Scalars:
                 return self._scheduled[position]
         return self[Fact.RATE_VARIABLE]
 
-    def add_norm(self, norm: Norm, per_variable: Tensor) -> None:
+    def pool(self, norm: Norm, per_variable: Tensor) -> Tensor:
         """Pools the norms of single variables over the norm's scope."""
         groups, distinct = self._lineup.groups, self._lineup.distinct_groups
         if self._sources.has_stand_ins:
             per_variable = backend.apply("where", self[Fact.ABSENT], _literal(0), per_variable)
         if norm.scope == "variable":
-            pooled = per_variable
-        elif norm.scope == "global" or len(distinct) == 1:
-            pooled = norms.pool(per_variable, norm.order)
-        else:
-            members = _literal(np.equal.outer(distinct, groups))
-            per_group = norms.pool(backend.apply("where", members, per_variable, members), norm.order)
-            pooled = backend.take(per_group, np.searchsorted(distinct, groups).tolist())
-        self._values[norm] = pooled
+            return per_variable
+        if norm.scope == "global" or len(distinct) == 1:
+            return norms.pool(per_variable, norm.order)
+        members = _literal(np.equal.outer(distinct, groups))
+        per_group = norms.pool(backend.apply("where", members, per_variable, members), norm.order)
+        return backend.take(per_group, np.searchsorted(distinct, groups).tolist())
 
     def _compute(self, key: Hashable) -> Tensor:
         sources, dtype = self._sources, backend.scalar_dtype

@@ -84,3 +84,30 @@ def test_four_processes_on_an_empty_cache_build_once(tmp_path):
     results = [process.communicate() for process in processes]
     assert [output for output, _ in results] == ["native-cpu\n"] * 4
     assert sum("building the native library" in errors for _, errors in results) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "most"),
+    [
+        ({}, 5),
+        ({"global_clipnorm": 1.0, "use_ema": True}, 12),
+        ({"guards": [ox.guards.SkipNonFinite(), ox.guards.ClipNorm(1.0)]}, 40),
+    ],
+    ids=["plain", "clipped", "guarded"],
+)
+def test_a_steady_step_launches_few_small_operations_and_copies_no_constant(arguments, most, native, monkeypatch):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if not function.is_view and not function.__name__.startswith("empty"):
+                launched.append(function)
+            return function(*args, **kwargs or {})
+
+    variables, optimizer, launched = [variable([1, 2]) for _ in range(3)], ox.AdamW(**arguments), []
+    gradients = [keras.ops.ones(2)] * 3
+    optimizer.apply(gradients, variables)
+    monkeypatch.setattr(type(ox.backends.backend), "constant", None)
+    with Noting():
+        optimizer.apply(gradients, variables)
+    assert 0 < len(launched) <= most, launched

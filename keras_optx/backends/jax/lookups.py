@@ -49,7 +49,8 @@ class _Table:
     """All lookups depend on the table through one number, so its backward step comes after theirs."""
 
     def __init__(self, table: Tensor, trace: object) -> None:
-        shape, parts = table.shape, []
+        shape = table.shape
+        parts: list[tuple[Tensor, Tensor]] = []
 
         def join(_: None, __: Tensor) -> tuple[Tensor]:
             rows = Rows(*(jnp.concatenate(pieces) for pieces in zip(*parts, strict=True)))
