@@ -14,6 +14,7 @@ FRAMEWORKS = {
 }
 COMPILERS = {"gcc": "g++", "clang": os.environ.get("CLANG", "clang++")}
 CORE = [f"tests/{name}" for name in ("optimizers", "engine", "step", "settings", "saving", "test_guards.py")]
+CORE += [f"tests/lowering/test_{name}.py" for name in ("torch", "torch_gate", "xla")]
 
 
 @nox.session(reuse_venv=True)
@@ -21,11 +22,10 @@ CORE = [f"tests/{name}" for name in ("optimizers", "engine", "step", "settings",
 def core(session, versions):
     session.install("--editable", ".", "pytest", "pytest-xdist", "optax", "torch==2.13.0", *FRAMEWORKS[versions])
     pytest = ["pytest", "-q", "-n", "2", "-m", "not slow", *session.posargs]
-    runs = [(backend, "gcc", CORE) for backend in ("torch", "jax", "tensorflow")]
+    backends = ("torch", "jax", "tensorflow")
+    runs = [(backend, "gcc", CORE) for backend in backends]
     # A compiler can change only what runs natively.
-    runs += [
-        (backend, "clang", [*CORE, "tests/native/test_ops.py", "-k", "native"]) for backend in ("torch", "tensorflow")
-    ]
+    runs += [(backend, "clang", [*CORE, "tests/native/test_ops.py", "-k", "native"]) for backend in backends]
     failed = []
     for backend, compiler, chosen in runs:
         try:

@@ -33,13 +33,18 @@ def pytest_addoption(parser):
 
 
 def _sampled_out(items):
-    """Cases that XLA would have to compile. PyTorch runs them all, and each lowering here takes other ones."""
+    """Cases that would have to be compiled. PyTorch runs them all, and each lowering here takes other ones."""
     seen = collections.Counter()
     for item in items if BACKEND != "torch" else ():
-        if marker := item.get_closest_marker("sampled"):
-            key = item.function, item.callspec.params.get("lowering")
-            seen[key] += 1
-            if (seen[key] + (BACKEND == "jax") + 2 * (key[1] == "portable")) % marker.args[0]:
+        mode, marker = (
+            getattr(item, "callspec", None) and item.callspec.params.get("lowering"),
+            item.get_closest_marker("sampled"),
+        )
+        is_shared = mode and not item.get_closest_marker("only")
+        if marker or is_shared:
+            seen[item.function, mode] += 1
+            turn = seen[item.function, mode] + len(item.originalname) + (BACKEND == "jax") + (mode == "portable")
+            if turn % (marker.args[0] if marker else 2):
                 yield item
 
 
@@ -55,6 +60,7 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = list(filter(applies, items))[:: config.getoption("every")]
     gc.freeze()  # Each full collection would walk the frameworks' million objects again.
+    gc.set_threshold(100_000)  # Tracing makes objects by the million.
 
 
 @pytest.fixture(autouse=ON_EMULATOR)

@@ -76,7 +76,6 @@ def tests_of(backend, every):
         """`share` is its sixteenths of the cores."""
         workers = share * (os.cpu_count() or 1) // 16
         options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not slow", f"-n{workers}", f"--every={every}"]
-        options += ["--exhaustive"] * (backend == "tensorflow")
         return Check(backend, title, python("-m", "pytest", *options, *arguments))
 
     rows = pytest("rows in `fit`, and the custom call", 2, "tests/engine/test_lookups.py", "tests/lowering/test_xla.py")

@@ -115,7 +115,7 @@ class _Choice:
     def __repr__(self) -> str:
         return f"<a step of {self.result_count} variables>"
 
-    def traced(self, obstacle: str | None) -> Callable[..., Sequence[Tensor]]:
+    def __call__(self, obstacle: str | None) -> Callable[..., Sequence[Tensor]]:
         def optimizer_step(*leaves: Tensor) -> Sequence[Tensor]:
             token = _traces_portably.set(obstacle is not None)
             try:

@@ -1,4 +1,5 @@
 // Follows tf_ops/hosts/xla.cc. A CPU has no stream and no scratch memory to give the handler for CUDA.
+#include <mutex>
 #include <optional>
 
 namespace optx {
@@ -14,6 +15,8 @@ struct HostScratch {
 };
 
 ffi::Error RunEmulated(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  static std::mutex one_stream;  // XLA's CPU runtime would run independent calls at once.
+  const std::lock_guard<std::mutex> in_order(one_stream);
   return RunOnCuda(reinterpret_cast<void*>(4321), HostScratch(), operands, results, attributes);
 }
 

@@ -38,4 +38,4 @@ def test_data_and_model_parallel_match_one_device_and_shard_the_slots():
                 print(slot.value.addressable_shards[0].data.shape, end="")
     """
     flags = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
-    assert run_python(code, XLA_FLAGS=flags) == "(12,)(12, 4)(12, 4)" + "(4, 1)" * 3
+    assert run_python(code, XLA_FLAGS=flags) == "(12,)(12, 4)(12, 4)(12,)" + "(4, 1)" * 3

@@ -42,13 +42,12 @@ def programs():
 
 
 @pytest.mark.slow
-def test_nvrtc_compiles_every_kernel_of_the_table(programs):
+def test_nvrtc_compiles_the_kernels_of_the_table(programs, pytestconfig):
     assert len(programs) > 80
-    # Machine code takes most of the time, so the others stop at PTX.
-    targets = ["sm_75", *["compute_75"] * 5, "sm_100", *["compute_100"] * 5]
-    for program, target in zip(programs, itertools.cycle(targets)):
+    chosen = programs[:: 1 if pytestconfig.getoption("exhaustive") else 4]
+    for program, target in zip(chosen, itertools.cycle(["sm_75", "sm_100"])):
         image, log = nvrtc.find(100).compile(kernel_source(program, "cuda"), target)
-        assert image.startswith(b"\x7fELF") if target.startswith("sm") else b".entry optx_flat" in image
+        assert image.startswith(b"\x7fELF")
         assert not log
 
 

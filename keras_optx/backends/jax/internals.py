@@ -21,19 +21,22 @@ def with_float64() -> AbstractContextManager[Any]:
 
 
 class Choice(Protocol):
-    """A function that can be traced in two ways. It returns new values for its first `result_count` arguments."""
+    """A function that can be traced in two ways. It returns new values for its first `result_count` arguments.
+
+    It has to be callable, or JAX's caches would keep it, and with it the optimizer's state, for good.
+    """
 
     result_count: int
     platform: str  # Where the native way runs.
 
-    def traced(self, obstacle: str | None) -> Callable[..., Sequence[Tensor]]:
+    def __call__(self, obstacle: str | None) -> Callable[..., Sequence[Tensor]]:
         """The native way or, given what rules that out, the portable one."""
 
 
 def choose_late(choice: Choice, *arguments: Tensor) -> Sequence[Tensor]:
     """Leaves the choice until it is known how the step is transformed and compiled."""
     if not mesh.get_abstract_mesh().empty:
-        return choice.traced("the step runs on a mesh of devices")(*arguments)
+        return choice("the step runs on a mesh of devices")(*arguments)
     return _step.bind(*arguments, choice=choice)
 
 
@@ -45,23 +48,23 @@ def _lower(context: Any, *arguments: Any, choice: Choice) -> Any:
         obstacle = "the step spans several devices"
     elif list(module.platforms) != [choice.platform]:
         obstacle = f"the step is being compiled for {', '.join(module.platforms)}"
-    return mlir.lower_fun(choice.traced(obstacle), multiple_results=True)(context, *arguments)
+    return mlir.lower_fun(choice(obstacle), multiple_results=True)(context, *arguments)
 
 
 def _differentiate(primals: Sequence[Tensor], tangents: Sequence[Any], choice: Choice) -> Any:
-    step = choice.traced("the step is being differentiated")
+    step = choice("the step is being differentiated")
     return jax.jvp(step, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
 def _batch(_: Any, arguments: Sequence[Tensor], axes: Sequence[int | None], choice: Choice) -> Any:
     if all(axis is None for axis in axes):
         return _step.bind(*arguments, choice=choice), [None] * choice.result_count
-    return jax.vmap(choice.traced("the step is under `vmap`"), tuple(axes))(*arguments), [0] * choice.result_count
+    return jax.vmap(choice("the step is under `vmap`"), tuple(axes))(*arguments), [0] * choice.result_count
 
 
 _step = Primitive("keras_optx_step")
 _step.multiple_results = True
-_step.def_impl(lambda *arguments, choice: choice.traced("`jit` is disabled")(*arguments))
+_step.def_impl(lambda *arguments, choice: choice("`jit` is disabled")(*arguments))
 _step.def_abstract_eval(lambda *types, choice: [kind.strip_weak_type() for kind in types[: choice.result_count]])
 mlir.register_lowering(_step, _lower)
 ad.primitive_jvps[_step] = _differentiate
