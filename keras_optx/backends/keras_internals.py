@@ -14,7 +14,7 @@ from keras.src import backend as keras_backend
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.variables import get_autocast_scope
 
-_JAX_STATE_READERS = ("_get_jax_state", "_get_state_sharding_spec")
+_JAX_STATE_READERS = ("_get_jax_state", "_get_state_sharding_spec", "_record_training_state_sharding_spec")
 _STATE_WALKERS = ("_save_state", "_load_state")
 _FIRST_ARGUMENTS = ("self", "model", "saveable")  # Keras's saving functions call the model by the last two.
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -79,7 +80,9 @@ class JaxLowering(XlaLowering):
 
     def sort_rows(self, indices: Tensor) -> Tensor:
         positions = jnp.argsort(indices, stable=True)
-        return jnp.stack([indices[positions], positions]).astype("int64")
+        order = jnp.stack([indices[positions], positions])
+        with self.with_float64():
+            return order.astype("int64")
 
     def emit(self, call: CustomCall) -> Sequence[Tensor]:
         results = [jax.ShapeDtypeStruct(call.norms_shape, "float64"), *(call.operands[i] for i in call.aliased)]
@@ -96,18 +99,23 @@ class JaxLowering(XlaLowering):
         return (self._portable.checked if _traces_portably.get() else super().checked)(gradients, targets)
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
-        def optimizer_step(*arguments: Any) -> list[Tensor]:
-            leaves, structure = jax.tree.flatten(arguments)
-            choice = _Choice(self, steps.pure(step, variables), structure, len(variables))
-            return list(internals.choose_late(choice, *leaves))
+        pure = steps.pure(step, variables)
 
-        return steps.jitted(optimizer_step, variables)
+        def bound(step_of: Callable[[], Any], *arguments: Any) -> list[Tensor]:
+            leaves, structure = jax.tree.flatten(arguments)
+            return list(internals.choose_late(_Choice(self, step_of, structure, len(variables)), *leaves))
+
+        # JAX keeps the trace of our own `jit` for as long as the step lives, so that trace must not hold the step.
+        def optimizer_step(*arguments: Any) -> list[Tensor]:
+            return bound(weakref.ref(pure), *arguments)
+
+        return steps.jitted(optimizer_step, variables, in_a_trace=functools.partial(bound, lambda: pure))
 
 
 class _Choice:
-    def __init__(self, lowering: JaxLowering, step: steps.PureStep, structure: Any, result_count: int) -> None:
+    def __init__(self, lowering: JaxLowering, step_of: Callable[[], Any], structure: Any, result_count: int) -> None:
         self._lowering = lowering
-        self._step = step
+        self._step_of = step_of
         self._structure = structure
         self.result_count = result_count
         self.platform = lowering.place.platform
@@ -119,7 +127,7 @@ class _Choice:
         def optimizer_step(*leaves: Tensor) -> Sequence[Tensor]:
             token = _traces_portably.set(obstacle is not None)
             try:
-                return self._step(*jax.tree.unflatten(self._structure, leaves))
+                return self._step_of()(*jax.tree.unflatten(self._structure, leaves))
             finally:
                 _traces_portably.reset(token)
 

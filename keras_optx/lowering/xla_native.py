@@ -49,10 +49,8 @@ class XlaLowering(NativeLowering):
 
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
         def ordered(gradient: Rows) -> OrderedRows:
-            with self.with_float64():
-                return OrderedRows(
-                    self.sort_rows(gradient.indices) if self._architectures else gradient.indices, gradient.values
-                )
+            indices, values = gradient
+            return OrderedRows(self.sort_rows(indices) if self._architectures else indices, values)
 
         return contextlib.nullcontext([ordered(g) if type(g) is Rows else g for g in gradients])
 

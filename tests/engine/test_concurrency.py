@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from forks import run_python, run_script
-from helpers import BACKEND, apply, assert_same_bits, snapshot, tensor, variable
+from helpers import BACKEND, apply, assert_same_bits, fit, small_model, snapshot, tensor, variable
 
 import keras_optx as ox
 from keras_optx import rules
@@ -154,3 +154,13 @@ def test_ctrl_c_waits_for_the_end_of_an_eager_step(place, is_scaled, lowering, m
     state = inner.state_dict()
     assert (w.numpy(), state["iterations"], state["variables"][0]["counts"]["updates"]) == (-1, 1, 1)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_an_optimizer_is_freed_with_its_model_after_fit():
+    model = small_model()
+    model.compile(ox.Adam(), "mse")
+    fit(model)
+    reference = weakref.ref(model.optimizer)
+    del model
+    gc.collect(), gc.collect()
+    assert reference() is None

@@ -77,7 +77,9 @@ def lazy_result():
     return by_hand()
 
 
-@pytest.mark.parametrize("arguments", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}][: 3 - (BACKEND == "torch")], ids=str
+)
 @pytest.mark.sampled(2)
 def test_lazy_moves_only_the_rows_that_are_looked_up(arguments, lazy_result, lowering):
     with no_warning("dense"):

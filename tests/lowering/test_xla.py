@@ -174,6 +174,7 @@ def _stateless_step():
 @pytest.mark.parametrize("how", ["jit", "vmap", "grad", "export", "disable_jit", "shard_map"])
 def test_transformations_take_the_portable_step_where_they_must(how):
     import jax
+    import jax.export
 
     (optimizer, step), x = _stateless_step(), jax.numpy.array([1.0, 2.0])
     expected = x - 0.25 * x * x

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, small_data, small_model, snapshot, variable
+from test_saved_files import SAVED, written_by_keras_3_16
 from test_saving import Unnamed
 
 import keras_optx as ox
@@ -167,10 +168,9 @@ def test_a_new_head_with_the_same_optimizer(scaling, tmp_path):
 
 
 @pytest.mark.only("torch")
+@written_by_keras_3_16
 @pytest.mark.filterwarnings("ignore:.*afresh")
 def test_files_that_release_0_1_0_wrote_after_such_changes_load():
-    from test_saved_files import SAVED
-
     assert _updates(keras.models.load_model(SAVED / "format_1_quantized.keras")) == [3] * 3
     assert _updates(keras.models.load_model(SAVED / "format_1_new_head.keras")) == [6] * 4 + [3] * 2
 

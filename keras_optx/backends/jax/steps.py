@@ -34,7 +34,7 @@ def is_traced(tensors: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tensors))
 
 
-def jitted(step: PureStep, variables: Sequence[Variable]) -> StepFunction:
+def jitted(step: PureStep, variables: Sequence[Variable], in_a_trace: PureStep | None = None) -> StepFunction:
     """Called eagerly, it writes large slots in place. Callers often keep the old value of a weight."""
     slots = [i for i, v in enumerate(variables) if not v.trainable and math.prod(v.shape) >= _WORTH_DONATING]
     order = [*slots, *sorted(set(range(len(variables))) - set(slots))]
@@ -52,7 +52,8 @@ def jitted(step: PureStep, variables: Sequence[Variable]) -> StepFunction:
             donated = {i: _for_donation(variables[i]) for i in slots}
             kept = [None if i in donated else v.value for i, v in enumerate(variables)]
             return assign([variables[i] for i in order], donating(donated, kept, gradients, scalars))
-        assign(variables, keeping([v.value for v in variables], gradients, scalars))
+        function = keeping if is_eager or in_a_trace is None else in_a_trace
+        assign(variables, function([v.value for v in variables], gradients, scalars))
 
     return run
 
