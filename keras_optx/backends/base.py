@@ -126,9 +126,8 @@ class Backend(Placement, abc.ABC):
         """Those rows of a matrix, such that its gradient comes as rows unless it has other uses."""
         raise NotImplementedError
 
-    def is_compiling(self) -> bool:
-        """Whether a compiler that reads Python's bytecode is at work."""
-        return False
+    def can_look_up(self, table: Variable) -> bool:
+        return True
 
     @abc.abstractmethod
     def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:

@@ -44,8 +44,8 @@ class Placement:
         """Whether the framework itself averages the model's gradients over processes, and takes only dense ones."""
         return False
 
-    def take_over_synchronizing(self, model: Any) -> Callable[[list[Any]], list[Any]]:
-        """Stops that for the step in progress, and returns what does it for gradients of any kind."""
+    def take_over_synchronizing(self, model: Any) -> Callable[[list[Any]], list[Any]] | None:
+        """Stops that for the step in progress, unless it is too late, and returns what does it for any gradients."""
         raise NotImplementedError
 
     def once(self, action: Callable[[], Any]) -> None:

@@ -100,11 +100,15 @@ class TorchBackend(Backend):
     def synchronizes(self, model: Any) -> bool:
         return getattr(model, "ddp_model", None) is not None
 
-    def take_over_synchronizing(self, model: Any) -> Callable[[list[Any]], list[Any]]:
+    def take_over_synchronizing(self, model: Any) -> Callable[[list[Any]], list[Any]] | None:
         return torch_parallel.take_over(model.ddp_model)
 
-    def is_compiling(self) -> bool:
-        return torch.compiler.is_compiling()
+    def can_look_up(self, table: Variable) -> bool:
+        if torch.compiler.is_compiling() or isinstance(
+            keras.distribution.distribution(), keras.distribution.ModelParallel
+        ):
+            return False
+        return type(table.value) is torch.nn.Parameter and table.value.device.type in ("cpu", "cuda")
 
     def sum_duplicates(self, gradient: Rows, row_count: int) -> Rows:
         valid = (gradient.indices >= 0) & (gradient.indices < row_count)

@@ -9,7 +9,7 @@ import torch.distributed
 from keras_optx.backends.types import Rows, Tensor
 
 
-def take_over(parallel: torch.nn.parallel.DistributedDataParallel) -> Callable[[list[Any]], list[Any]]:
+def take_over(parallel: torch.nn.parallel.DistributedDataParallel) -> Callable[[list[Any]], list[Any]] | None:
     """Turns its all-reduce off for the forward pass in progress, and returns what averages the gradients instead."""
 
     def restore(*_: Any) -> None:
@@ -17,6 +17,8 @@ def take_over(parallel: torch.nn.parallel.DistributedDataParallel) -> Callable[[
         hook.remove()
 
     if parallel.require_backward_grad_sync:
+        if parallel._get_active_ddp_module() is not parallel:  # The forward pass has ended, and has armed it.
+            return None
         parallel.require_backward_grad_sync = False
         hook = parallel.register_forward_pre_hook(restore)  # It runs however this step ends.
     return lambda gradients: _averaged(gradients, parallel.process_group)

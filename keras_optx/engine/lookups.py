@@ -45,32 +45,46 @@ def watch() -> None:
 
 def _take(original: Callable[..., Tensor], x: Any, indices: Any, axis: int | None = None) -> Tensor:
     is_table = isinstance(x, keras.Variable) and x.trainable and len(x.shape) == 2 and axis in (0, -2)
-    if is_table and not backend.is_compiling() and _gets_rows(x):
+    if is_table and backend.can_look_up(x) and _gets_rows(x):
         return backend.look_up(x, indices)
     return original(x, indices, axis)
 
 
 def _gets_rows(table: Variable) -> bool:
-    training = keras_internals.find_training_model()
+    training, is_asked_for = keras_internals.find_training_model(), id(table) in _asked_for.get()
     compiled = getattr(training and training.model, "optimizer", None)
-    inner = keras_internals.unwrap(compiled)
-    stepper = _stepper_for(table, inner)
-    is_asked_for = id(table) in _asked_for.get()
+    stepper = _stepper_for(table, keras_internals.unwrap(compiled))
     if training is None or stepper is None:
         return is_asked_for
-    lookups, is_direct = stepper.engine.lookups, stepper.engine.owner is inner
-    lookups[id(table)] = None
-    if not (is_asked_for or training.has_stock_step or backend.hides_rows):
-        lookups[id(table)] = "the model has a `train_step` of its own, which needs `keras_optx.sparse_gradients(self)`"
-    elif not is_direct and (compiled is not inner or backend.synchronizes(training.model)):
-        lookups[id(table)] = "a `MultiOptimizer` has it, under loss scaling or `DistributedDataParallel`"
-    elif backend.synchronizes(training.model):
-        if not _is_worth_syncing_alone(table, training.model, stepper):
-            return False
-        stepper.average_next = backend.take_over_synchronizing(training.model)
-    if lookups[id(table)] is None and keras_internals.is_stock_loss_scaling(compiled):
+    obstacle = None if is_asked_for or backend.hides_rows else _stranger_between(training, stepper)
+    obstacle = obstacle or _clear_the_way(table, training.model, stepper)
+    stepper.engine.lookups[id(table)] = obstacle
+    return obstacle is None
+
+
+def _stranger_between(training: keras_internals.Training, stepper: Stepper) -> str | None:
+    """Code that would get a sparse tensor where it has always had a dense one."""
+    if not training.has_stock_step:
+        return "the model has a `train_step` of its own, which needs `keras_optx.sparse_gradients(self)`"
+    for cls in map(type, (training.model.optimizer, stepper.engine.owner)):
+        if not cls.__module__.startswith("keras.") and not cls.apply.__module__.startswith("keras_optx."):  # type: ignore[attr-defined]
+            return f"`{cls.__name__}.apply` gets the gradient first, which needs `keras_optx.sparse_gradients(model)`"
+    return None
+
+
+def _clear_the_way(table: Variable, model: keras.Model, stepper: Stepper) -> str | None:
+    """Takes over from what only knows dense gradients, or says why that cannot be done."""
+    compiled, inner = model.optimizer, keras_internals.unwrap(model.optimizer)
+    if stepper.engine.owner is not inner and (compiled is not inner or backend.synchronizes(model)):
+        return "a `MultiOptimizer` has it, under loss scaling or `DistributedDataParallel`"
+    if backend.synchronizes(model):
+        average = backend.take_over_synchronizing(model) if _is_worth_syncing_alone(table, model, stepper) else None
+        if average is None:
+            return "it is looked up after the forward pass of `DistributedDataParallel`"
+        stepper.average_next = average
+    if keras_internals.is_stock_loss_scaling(compiled):
         scaling.take_over(compiled, stepper)
-    return lookups[id(table)] is None
+    return None
 
 
 def _stepper_for(table: Variable, optimizer: Any) -> Stepper | None:

@@ -139,5 +139,5 @@ def _why_dense(engine: Engine, entry: Entry) -> str:
         return f"it has a dense use, as tied weights have{others}"
     return (
         "no lookup of it with `keras.ops.take` was seen. A loop of your own needs "
-        "`keras_optx.sparse_gradients(model)`, and `torch.compile` hides lookups"
+        "`keras_optx.sparse_gradients(model)`, and `torch.compile` and PyTorch's `ModelParallel` hide lookups"
     )

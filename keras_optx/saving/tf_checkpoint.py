@@ -28,13 +28,18 @@ class _Header(tf.train.experimental.PythonState):
         state = self._state.take(read=lambda variable: variable)
         frozen = [records.map_slots(record, _as_text) for record in state.get("frozen", ())]
         # TensorFlow restores slots by their order in the list, so the counts must go by that too.
-        listed = [{**records.map_slots(record, lambda _: None), "position": None} for record in state["variables"]]
+        listed = [{**records.map_slots(record, _unless_tracked), "position": None} for record in state["variables"]]
         return json.dumps(state | {"variables": listed, "frozen": frozen, "extras": dict.fromkeys(state["extras"])})
 
     def deserialize(self, string_value: str) -> None:
         with checks.reporting_damage():
             state = map_arrays(json.loads(string_value), _from_text)
         self._state.restore(state, Loading(is_strict=False))
+
+
+def _unless_tracked(slot: Any) -> str | None:
+    """State that was loaded before the first `build` is in no variable yet."""
+    return None if backend.is_variable(slot) else _as_text(slot)
 
 
 def _as_text(slot: Any) -> str:

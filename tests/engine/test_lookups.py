@@ -180,7 +180,7 @@ def test_a_loop_of_ones_own(lazy_result):
 
 
 @pytest.mark.only("torch")
-def test_a_train_step_of_ones_own_gets_no_sparse_tensor_unawares():
+def test_code_of_ones_own_gets_no_sparse_tensor_unawares():
     class Own(keras.Model):
         def train_step(self, data):
             self.zero_grad()
@@ -192,6 +192,13 @@ def test_a_train_step_of_ones_own_gets_no_sparse_tensor_unawares():
 
     with pytest.warns(UserWarning, match=r"`train_step` of its own.*sparse_gradients"):
         fitted(ox.LazyAdam(), make_model(model_class=Own))
+
+    class Clipping(ox.LazyAdam):
+        def apply(self, grads, trainable_variables=None):
+            super().apply([g.clamp(-1, 1) for g in grads], trainable_variables)
+
+    with pytest.warns(UserWarning, match=r"`Clipping.apply`.*sparse_gradients"):
+        fitted(Clipping())
 
 
 @dense_lookups

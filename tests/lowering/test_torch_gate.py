@@ -120,10 +120,11 @@ LORA = """
     x, results = np.random.default_rng(0).normal(size=(8, 4)).astype("float32"), []
     for library in (keras.optimizers, ox):
         keras.utils.set_random_seed(0)
-        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, name="tuned")])
-        model.layers[0].enable_lora(2)
+        layers = [keras.layers.Embedding(8, 4), keras.layers.Dense(4, name="tuned")]
+        model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+        model.layers[1].enable_lora(2)
         model.compile(library.Adam(0.1, global_clipnorm=0.5), "mse")
-        model.fit(x, x, batch_size=4, epochs=2, shuffle=False, verbose=0)
+        model.fit(np.arange(8), x, batch_size=4, epochs=2, shuffle=False, verbose=0)
         results.append([w.numpy() for w in model.trainable_weights])
     for theirs, ours in zip(*results):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -244,3 +244,15 @@ def _live(seed, folder):
 @pytest.mark.sampled(8)
 def test_saving_and_loading_changes_nothing_in_a_models_life(seed, tmp_path):
     assert_same_bits(_live(seed, tmp_path), _live(seed, None))
+
+
+@pytest.mark.only("tensorflow")
+def test_a_checkpoint_keeps_state_that_waits_for_the_first_step(tmp_path):
+    import tensorflow as tf
+
+    w, (first, second, third) = variable([0]), (ox.SGD(1, momentum=0.5) for _ in range(3))
+    apply(first, [[1]], [w])
+    second.load_state_dict(first.state_dict())
+    tf.train.Checkpoint(optimizer=third).read(tf.train.Checkpoint(optimizer=second).write(str(tmp_path / "c")))
+    apply(third, [[0]], [w])
+    assert_close([w], [[-1.5]])
