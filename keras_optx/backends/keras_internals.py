@@ -113,7 +113,14 @@ def retrace(model: keras.Model) -> None:
     """Makes `fit`, running or not, trace its step anew."""
     model._compiled_trainable_state = {layer: layer.trainable for layer in all_layers(model)}
     if model.train_function is not None:
+        note_new_variables(model)
         model.make_train_function(force=True)
+
+
+def note_new_variables(model: keras.Model) -> None:
+    """An older Keras on JAX lists the state's shardings once, when `fit` begins."""
+    if model.train_function is not None and hasattr(model, "_record_training_state_sharding_spec"):
+        model._record_training_state_sharding_spec()
 
 
 def attach_state(model: keras.Model) -> None:

@@ -185,6 +185,8 @@ class Engine:
             if list(map(id, variables)) != list(map(id, self.listed_variables())):
                 self.roster.set_aside_all_but(variables, exactly)
                 self.owner.build(variables)
+                if exactly:
+                    keras_internals.note_new_variables(model)
             self.link.tell_wrapper(variables)
 
     def follow_caller(self) -> None:

@@ -22,7 +22,8 @@ def library() -> Library:
     compiler = find_compiler()
     source = (SOURCES / "hosts/plain_c.cc").read_text()
     announcement = "building the native library, once (a few seconds)."
-    return Library("host", source, compiler, ["-O2", "-pthread", "-ldl"], [compiler.identity()], (), announcement)
+    flags = ["-O2", "-pthread", "-ldl", *compiler.runtime_flags]
+    return Library("host", source, compiler, flags, [compiler.identity()], (), announcement)
 
 
 @functools.cache

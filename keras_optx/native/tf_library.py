@@ -25,7 +25,7 @@ def library() -> Library:
         "tf_ops",
         (SOURCES / "hosts/tensorflow/ops.cc").read_text(),
         compiler,
-        flags=["-O2", "-w", "-ldl", *(flag for flag in flags if flag not in located)],
+        flags=["-O2", "-w", "-ldl", *compiler.runtime_flags, *(flag for flag in flags if flag not in located)],
         depends_on=[compiler.identity(), *build],
         located_flags=located,
         announcement="building the TensorFlow op library, once (under a minute).",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -64,6 +65,15 @@ class Compiler:
                 continue
             return (flag,)
         return ()
+
+    @functools.cached_property
+    def runtime_flags(self) -> tuple[str, ...]:
+        """A compiler from conda may have a newer C++ library than this process, which could not load a second."""
+        own = Path(self.run(["-print-file-name=libstdc++.so"]).strip()).resolve().name
+        loaded = Path("/proc/self/maps").read_text()
+        versions = [re.search(r"libstdc\+\+\.so\.6\.0\.(\d+)", text) for text in (own, loaded)]
+        is_newer = versions[0] and versions[1] and int(versions[0][1]) > int(versions[1][1])
+        return ("-static-libstdc++", "-Wl,--exclude-libs,ALL") if is_newer else ()
 
 
 @functools.cache

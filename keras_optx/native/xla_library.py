@@ -16,7 +16,7 @@ def library(include: str) -> Library:
         "xla",
         (SOURCES / "hosts/xla.cc").read_text(),
         compiler,
-        flags=["-O2", "-w", "-pthread", "-ldl"],
+        flags=["-O2", "-w", "-pthread", "-ldl", *compiler.runtime_flags],
         depends_on=[compiler.identity(), *interface],
         located_flags=[f"-I{include}"],
         announcement="building the native library for XLA, once (a few seconds).",

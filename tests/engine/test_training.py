@@ -47,6 +47,9 @@ def fitted(optimizer, model=None, epochs=2, fit_arguments=None, **arguments):
     "arguments", [{"run_eagerly": True}, {"jit_compile": False}, {"steps_per_execution": 2}], ids=str
 )
 def test_fit(arguments, lowering):
+    if "steps_per_execution" in arguments and BACKEND == "torch" and KERAS_VERSION < (3, 16):
+        pytest.skip("This Keras takes one step at a time on PyTorch.")
+
     def train(library):
         schedule = keras.optimizers.schedules.CosineDecay(0.05, 10)
         optimizer = library.AdamW(schedule, 0.5, global_clipnorm=0.5, use_ema=True, ema_momentum=0.5)

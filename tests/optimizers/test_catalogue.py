@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import table
-from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, small_model, snapshot, variable
+from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, has_twin, small_model, snapshot, variable
 
 import keras_optx as ox
 from keras_optx.catalogue import BY_NAME
@@ -22,11 +22,17 @@ def test_changing_the_import_never_fails():
     assert type(ox.get("lion")) is type(ox.get(keras.optimizers.Lion())) is ox.Lion
     assert ox.deserialize(keras.optimizers.serialize(keras.optimizers.Nadam(beta_1=0.5))).beta_1 == 0.5
     assert ox.get(None) is None
+
+
+@pytest.mark.once
+@pytest.mark.skipif(not hasattr(ox, "MultiOptimizer"), reason="This Keras has none.")
+def test_our_loss_scaling_takes_a_multi_optimizer():
     several = ox.MultiOptimizer(ox.OptimizerMap(ox.SGD(), {".*bias": ox.Adam()}))
     assert ox.LossScaleOptimizer(several).inner_optimizer is several
 
 
 @pytest.mark.once
+@pytest.mark.skipif(not has_twin("ScheduleFreeAdamW"), reason="The table leaves out what this Keras lacks.")
 def test_every_class_has_a_row_its_maths_and_its_paper():
     assert {case.name.lower() for case in table.STOCK + table.OURS} == BY_NAME.keys()
     for cls in BY_NAME.values():
@@ -114,6 +120,7 @@ def test_slots_that_copy_the_weights_of_a_model_that_fit_builds():
 
 
 @pytest.mark.once
+@pytest.mark.skipif(not has_twin("Muon"), reason="This Keras has another.")
 def test_muon_chooses_by_path_and_honours_exclusions_as_keras_does():
     weights, gradients = table.stream([(4, 3)] * 4, steps=3)
     results = []
@@ -127,6 +134,7 @@ def test_muon_chooses_by_path_and_honours_exclusions_as_keras_does():
     assert_close(results[0], snapshot(results[1]))
 
 
+@pytest.mark.skipif(not has_twin("ScheduleFreeAdamW"), reason="This Keras has none.")
 def test_schedule_free_matches_keras_where_keras_heeds_beta_1():
     weights, gradients = table.stream(table.SHAPES[:1])
     ours, theirs = [variable(weights[0])], [variable(weights[0])]
