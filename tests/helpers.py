@@ -84,9 +84,9 @@ def assert_close(variables, expected, float32=2e-5, float64=1e-10):
 @contextlib.contextmanager
 def with_float64():
     if BACKEND == "jax":
-        import jax
+        from keras_optx.backends.jax import internals
 
-        with jax.enable_x64():
+        with internals.with_float64():
             yield
     else:
         yield
