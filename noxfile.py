@@ -14,7 +14,7 @@ FRAMEWORKS = {
 }
 COMPILERS = {"gcc": "g++", "clang": os.environ.get("CLANG", "clang++")}
 CORE = [f"tests/{name}" for name in ("optimizers", "engine", "step", "settings", "saving", "test_guards.py")]
-CORE += [f"tests/lowering/test_{name}.py" for name in ("torch", "torch_gate", "xla")]
+CORE += [f"tests/lowering/test_{name}.py" for name in ("torch", "torch_gate", "xla", "packs")]
 
 
 @nox.session(reuse_venv=True)

@@ -14,11 +14,11 @@ import keras_optx as ox
 
 
 def peak_of_fit(rows):
-    table = keras.layers.Embedding(rows, TABLE_WIDTH)
+    table = keras.layers.Embedding(rows, TABLE_WIDTH, "ones")  # JAX frees a random initializer's copies late.
     model = keras.Sequential([keras.Input((16,), dtype="int32"), table, keras.layers.Flatten(), keras.layers.Dense(1)])
     model.compile(ox.LazyAdam(), "mse", jit_compile=True if "--xla" in sys.argv else "auto")
     ids = np.concatenate([skewed_ids(seed, rows) for seed in range(24)]).reshape(-1, 16)
-    reset_peak()  # After Keras's initializer, which makes copies.
+    reset_peak()
     model.fit(ids, np.ones(len(ids)), 1024, epochs=2, verbose=0)
     return mebibytes("VmHWM")
 

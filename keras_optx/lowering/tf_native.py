@@ -5,10 +5,11 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from keras_optx.backends import Rows, Tensor, Variable
-from keras_optx.backends.tensorflow import graphs, internals, replicas
+from keras_optx.backends.tensorflow import graphs, internals, packs, replicas
 from keras_optx.backends.tensorflow.backend import TensorFlowBackend
 from keras_optx.backends.types import StepFunction
 from keras_optx.lowering import tf_xla
@@ -18,6 +19,7 @@ from keras_optx.native import gpu_verdict, tf_cluster, tf_library
 from keras_optx.native.cache import Library
 
 _backend = TensorFlowBackend()
+_SLOTS_WORTH_PACKING = 128
 
 
 class _Place(NamedTuple):
@@ -31,7 +33,7 @@ class TensorFlowHost(NativeHost):
 
     def context(self) -> tuple[str | None, Hashable]:
         if not _backend.in_xla():
-            return None, False
+            return None, internals.is_saving_a_model() and "saving"
         if not tf_xla.has_custom_calls():
             return "XLA takes no custom calls before TensorFlow 2.20; use `jit_compile=False`", True
         if tf.distribute.has_strategy():
@@ -63,7 +65,7 @@ class TensorFlowLowering(NativeLowering):
     def lower_elementwise(self, job: Job) -> Runner:
         program = job.program
         self._library.add_kernel(program, self._architectures)
-        handles = [_backend.resource(column).handle for columns in job.columns for column in columns]
+        handles = self._handles(job)
         is_sparse = job.visit in (Visit.LISTED, Visit.PADDED)
 
         def run(gradients: Sequence[Any], scalars: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -84,6 +86,13 @@ class TensorFlowLowering(NativeLowering):
             return tf.unstack(norms)
 
         return run
+
+    def _handles(self, job: Job) -> list[Tensor]:
+        slots = [slot for _, *own in job.columns for slot in own]
+        is_plain = not self._on_gpu and not tf.distribute.has_strategy() and not internals.is_saving_a_model()
+        if is_plain and len(slots) >= _SLOTS_WORTH_PACKING and all(map(_is_at_hand, slots)):
+            return [*(_backend.resource(columns[0]).handle for columns in job.columns), packs.packed(slots)]
+        return [_backend.resource(column).handle for columns in job.columns for column in columns]
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
         return graphs.traced_once_repeated(step, on_cpu=not self._on_gpu)
@@ -138,6 +147,10 @@ def _visible_gpus() -> dict[str, int]:
     details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     known = [(gpu.get("device_name", ""), gpu["compute_capability"]) for gpu in details if "compute_capability" in gpu]
     return {name: 10 * major + minor for name, (major, minor) in known}
+
+
+def _is_at_hand(slot: Variable) -> bool:
+    return isinstance(slot, keras.Variable) and not tf.is_symbolic_tensor(slot.value.handle)
 
 
 def _is_shape_check(gradient: Tensor) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_optx.backends import backend
-from keras_optx.backends.tensorflow import internals
+from keras_optx.backends.tensorflow import internals, packs
 from keras_optx.engine.engine import Engine
 from keras_optx.saving import checks, records
 from keras_optx.saving.state import Loading, StateIO, map_arrays
@@ -60,7 +60,9 @@ class Checkpointing:
 
     def children(self, save_type: str) -> dict[str, Any]:
         if save_type == "savedmodel":  # It needs every variable that a traced step may have captured.
-            return {f"variable_{i}": variable for i, variable in enumerate(self._engine.all_variables())}
+            variables = self._engine.all_variables()
+            children = {f"variable_{i}": variable for i, variable in enumerate(variables)}
+            return children | {f"pack_{i}": pack for i, pack in enumerate(packs.packs_of(variables))}
         self._engine.follow_model()
         return {"header": self._header, **self._arrays()}
 

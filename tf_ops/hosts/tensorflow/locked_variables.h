@@ -26,13 +26,11 @@ class LockedVariables {
   }
 
   absl::Status Acquire(tensorflow::OpKernelContext* context,
-                       const tensorflow::OpInputList& handles) TF_NO_THREAD_SAFETY_ANALYSIS {
+                       const std::vector<const tensorflow::ResourceHandle*>& handles) TF_NO_THREAD_SAFETY_ANALYSIS {
     variables_.resize(handles.size());
     std::vector<Lock> locks(handles.size());
-    for (int i = 0; i < handles.size(); ++i) {
-      if (handles[i].NumElements() != 1) return absl::InvalidArgumentError("Expected one variable to a handle.");
-      const auto& handle = *static_cast<const tensorflow::ResourceHandle*>(handles[i].data());
-      TF_RETURN_IF_ERROR(tensorflow::LookupResource(context, handle, &variables_[i]));
+    for (size_t i = 0; i < handles.size(); ++i) {
+      TF_RETURN_IF_ERROR(tensorflow::LookupResource(context, *handles[i], &variables_[i]));
       locks[i] = variables_[i]->mu();
     }
     // Everyone locks in address order, so nobody deadlocks.

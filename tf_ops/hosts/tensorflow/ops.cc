@@ -44,8 +44,9 @@ REGISTER_OP("OptxOrderRows")
       return absl::OkStatus();
     });
 
-// Runs a program over many variables. `columns` lists each variable followed by its slots. A scalar
-// is one number, or a vector whose entry `first + i` is for variable i. `norms` is [norm, variable].
+// Runs a program over many variables. `columns` lists each variable followed by its slots; or the
+// variables, and then one vector with the handles of all their slots. A scalar is one number, or a vector
+// whose entry `first + i` is for variable i. `norms` is [norm, variable].
 REGISTER_OP("OptxPass")
     .Input("columns: column_count * resource")
     .Input("gradients: gradient_count * T")
@@ -157,7 +158,8 @@ class PassOp : public CheckedOp {
 
  private:
   struct Inputs {
-    OpInputList handles, gradients, orders, scalars;
+    std::vector<const tensorflow::ResourceHandle*> handles;
+    OpInputList gradients, orders, scalars;
     LockedVariables columns;
   };
 
@@ -181,7 +183,7 @@ class PassOp : public CheckedOp {
 
   absl::Status Run(OpKernelContext* context) override {
     Inputs in;
-    TF_RETURN_IF_ERROR(context->input_list("columns", &in.handles));
+    TF_RETURN_IF_ERROR(ListHandles(context, &in));
     TF_RETURN_IF_ERROR(context->input_list("gradients", &in.gradients));
     TF_RETURN_IF_ERROR(context->input_list("orders", &in.orders));
     TF_RETURN_IF_ERROR(context->input_list("scalars", &in.scalars));
@@ -209,8 +211,25 @@ class PassOp : public CheckedOp {
     return device.Run(job, program_, static_cast<double*>(norms->data()));
   }
 
+  absl::Status ListHandles(OpKernelContext* context, Inputs* in) const {
+    OpInputList given;
+    TF_RETURN_IF_ERROR(context->input_list("columns", &given));
+    const auto handles = [&](int i) { return static_cast<const tensorflow::ResourceHandle*>(given[i].data()); };
+    const int last = given.size() - 1;
+    const bool is_packed = given[last].dims() == 1;
+    const int64_t slots = is_packed ? kernel_->column_count - 1 : 0;
+    OPTX_REQUIRE(!is_packed || given[last].NumElements() == last * slots, "Expected ", slots,
+                 " packed slots for each of ", last, " variables.");
+    for (int i = 0; i < given.size() - is_packed; ++i) {
+      OPTX_REQUIRE(given[i].NumElements() == 1, "Expected one variable to a handle.");
+      in->handles.push_back(handles(i));
+      for (int64_t s = 0; s < slots; ++s) in->handles.push_back(handles(last) + i * slots + s);
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status CheckCounts(const Inputs& in, int count) const {
-    OPTX_REQUIRE(count * kernel_->column_count == in.handles.size(), "The program takes ", kernel_->column_count,
+    OPTX_REQUIRE(count * kernel_->column_count == static_cast<int64_t>(in.handles.size()), "The program takes ", kernel_->column_count,
                  " columns for each variable, but there are ", in.handles.size(), " in all.");
     const int gradients = kernel_->reads_gradient ? count : 0, orders = sparse() ? count : 0;
     OPTX_REQUIRE(in.gradients.size() == gradients && in.orders.size() == orders &&
