@@ -13,7 +13,7 @@ SHOWN = [
     "Adam, resnet50 / Keras",
     "Adam, resnet50, 2 replicas / Keras",
     "Adam, 500 tensors / Keras",
-    "Adam, resnet50, XLA / Keras, XLA",
+    "fit, mlp, XLA / Keras",
     "fit, transformer / Keras",
     "lazy Adam / PyTorch SparseAdam",
     "AdamW + clip + average, resnet50 / PyTorch",
@@ -23,7 +23,7 @@ SHOWN = [
 
 
 def main():
-    rows = [line.strip("| ").split(" | ") for line in (DOCS / "performance.md").read_text().splitlines()]
+    rows = [line.replace(" †", "").strip("| ").split(" | ") for line in (DOCS / "performance.md").read_text().splitlines()]
     speed_ups = {row[0]: float(row[3]) for row in rows if row[0] in SHOWN}
     figure, axes = plt.subplots(figsize=(9, 4.6), layout="constrained")
     colours = ["C1" if "PyTorch" in label else "C0" for label in SHOWN]
