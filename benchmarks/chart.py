@@ -23,7 +23,9 @@ SHOWN = [
 
 
 def main():
-    rows = [line.replace(" †", "").strip("| ").split(" | ") for line in (DOCS / "performance.md").read_text().splitlines()]
+    rows = [
+        line.replace(" †", "").strip("| ").split(" | ") for line in (DOCS / "performance.md").read_text().splitlines()
+    ]
     speed_ups = {row[0]: float(row[3]) for row in rows if row[0] in SHOWN}
     figure, axes = plt.subplots(figsize=(9, 4.6), layout="constrained")
     colours = ["C1" if "PyTorch" in label else "C0" for label in SHOWN]
