@@ -110,7 +110,7 @@ def test_wrong_shapes_types_and_counts_are_exceptions(ops):
         ([w, w], {"gradients": [ones, ones]}, "The same variable is given twice"),
         ([w, tf.Variable(tf.zeros(5))], {"gradients": [ones, ones]}, "its variable has shape [5]"),
         ([tf.Variable(tf.zeros((3, 2), "int32"))], {}, "variable 0 has type int32"),
-        ([tf.stack([w.handle, w.handle])], {}, "one variable to a handle"),
+        ([tf.stack([w.handle, w.handle])], {}, "packed slots for each of 0 variables"),
         ([tf.lookup.experimental.MutableHashTable("int64", "int64", 0).resource_handle], {}, "using the wrong type"),
         ([w], two, "takes 2 columns for each variable"),
         ([w, tf.Variable(tf.zeros(2))], two, "Column 1 of variable 0 has shape [2]"),
