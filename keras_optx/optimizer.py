@@ -61,9 +61,10 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         manual_accumulation: Whether to allocate the accumulators of `accumulate` when building. Its first
             call does so otherwise.
         broadcast_every: Under `tf.distribute`, the number of updates after which `broadcast_variables` runs.
-        slot_dtype: `"bfloat16"` halves the slots, and rounds them stochastically. They default to float32, or for
-            a float64 variable to float64.
+        slot_dtype: `"bfloat16"` halves the slots and `"8bit"` quarters them; both round at random. They default to
+            float32, or for a float64 variable to float64.
         seed: Of that rounding.
+        shard_state: Under data parallelism, whether each replica holds and steps only its share of the slots.
     """
 
     built: bool
@@ -87,8 +88,9 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     track_grad_norm = Flag(per_group=False)
     manual_accumulation = Flag(per_group=False)
     broadcast_every = Period(1, per_group=False)
-    slot_dtype = Choice(None, "float32", "bfloat16")
+    slot_dtype = Choice(None, "float32", "bfloat16", "8bit")
     seed = Integer(bits=64, per_group=False)
+    shard_state = Flag(per_group=False)
 
     def __init__(
         self,
@@ -117,6 +119,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         broadcast_every: int | None = None,
         slot_dtype: str | None = None,
         seed: int = 0,
+        shard_state: bool = False,
         **kwargs: Any,
     ) -> None:
         given = {**locals(), **kwargs}

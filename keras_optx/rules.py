@@ -27,7 +27,7 @@ from keras_optx.ir.expression import (
     tanh,
     where,
 )
-from keras_optx.ir.slots import SlotSpec, Start
+from keras_optx.ir.slots import Holds, SlotSpec, Start
 from keras_optx.settings import hyperparameters
 from keras_optx.settings.hyperparameters import Choice, Constant, Epsilon, Flag, Integer, Number, Patterns
 from keras_optx.settings.selection import path_of
@@ -72,7 +72,14 @@ __all__ = [
 ]
 
 
-def Slot(name: str, *, initial: float | str = 0.0, per: str = "element", without_axis: int | None = None) -> SlotSpec:
+def Slot(
+    name: str,
+    *,
+    initial: float | str = 0.0,
+    per: str = "element",
+    without_axis: int | None = None,
+    holds: str | None = None,
+) -> SlotSpec:
     """Declares state that the rule keeps for each variable, as `state.<name>`.
 
     Args:
@@ -80,15 +87,18 @@ def Slot(name: str, *, initial: float | str = 0.0, per: str = "element", without
         initial: A number; the name of a `Number(fixed=True)`; or `"weight"`, for a copy of the variable.
         per: Whether it has a number for each `"element"`, each `"row"` or the whole `"variable"`.
         without_axis: An axis along which it has one entry, like `mean(g, axis)`. Such a rule is not elementwise.
+        holds: For `slot_dtype="8bit"`, whether its numbers are `"signed"`; a `"size"`, which is never negative; the
+            `"square"` of one; or a `"sum"` whose changes are too fine for a byte. By default the rule's formula tells.
     """
     if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or keyword.iskeyword(name):
         raise ValueError(f"Argument `name` must be an identifier that starts with a letter. Received: name={name!r}")
     Choice("element", "row", "variable").check(per, "per")
+    Choice(None, *map(str, Holds)).check(holds, "holds")
     if not isinstance(initial, str):
         initial = Number("(-inf, inf)", fixed=True).check(initial, "initial")
     if (per != "element") + (without_axis is not None) + (initial == Start.WEIGHT) > 1:
         raise ValueError(f'Slot `{name}` can have only one of `per`, `without_axis` and `initial="weight"`.')
-    return SlotSpec(name, per == "row", initial, per_variable=per == "variable", without_axis=without_axis)
+    return SlotSpec(name, per == "row", initial, per_variable=per == "variable", without_axis=without_axis, holds=holds)
 
 
 def norm(x: Operand, order: float = 2) -> Value:

@@ -90,8 +90,8 @@ def run_natively(program, rng):
     def run(chosen):
         runner = chosen.lower(lowering.Job(program, [columns], visit))
         scalars = [backend.constant(rng.random(), "float64") for _ in range(program.scalar_count)]
-        admitted = chosen.admit([gradient], scalars, columns)
-        with chosen.checked(admitted, [lowering.Target("fuzzed", (rows, width), columns[0])]) as gradients:
+        targets = [lowering.Target("fuzzed", (rows, width), columns[0])]
+        with chosen.checked(chosen.admit([gradient], targets, scalars, columns), targets) as gradients:
             return runner(gradients, scalars)
 
     with lowering.using("native"):

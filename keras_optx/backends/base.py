@@ -91,6 +91,10 @@ class Backend(Placement, abc.ABC):
     def broadcast_like(self, x: Tensor, model: Tensor) -> Tensor:
         return self.broadcast(x, model.shape)
 
+    def pad_last(self, x: Tensor, count: int) -> Tensor:
+        """`x`, which holds integers, with that many zeros at the end of its last axis."""
+        return keras.ops.pad(x, [*[(0, 0)] * (len(x.shape) - 1), (0, count)])
+
     def stack(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return self.functions["stack"](list(parts), axis)
 
@@ -208,8 +212,10 @@ class Backend(Placement, abc.ABC):
     ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
         """The loss, the gradients of the scaled loss, and the variables that they are for."""
 
-    def beside(self, variable: Variable, to_copy: bool = False) -> AbstractContextManager[Any]:
-        """A scope in which new variables are made where `variable` lives, and can start `to_copy` its value."""
+    def beside(
+        self, variable: Variable, to_copy: bool = False, owner: int | None = None
+    ) -> AbstractContextManager[Any]:
+        """A scope whose new variables live where `variable` or its `owner`'s copy does, and can start `to_copy` it."""
         return self.eagerly()
 
     def recurring_names(self) -> AbstractContextManager[Any]:

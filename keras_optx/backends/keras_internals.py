@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -165,6 +166,22 @@ def value_in_stateless_scope(variable: keras.Variable) -> Any:
     return None if scope is None else scope.get_current_value(variable)
 
 
+def is_model_parallel() -> bool:
+    return isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+
+
+def _axes_of(layout: Any) -> tuple[Any, ...]:
+    """`layout` is Keras's, or the backend's own."""
+    return () if layout is None else tuple(getattr(layout, "axes", None) or getattr(layout, "spec", ()))
+
+
+def shards_by_layout(variable: Any) -> tuple[int, ...]:
+    layout: Any = getattr(variable, "_layout", None)
+    sizes = getattr(layout, "backend_layout", layout).mesh.shape if any(_axes_of(layout)) else {}
+    names = ([axis] if isinstance(axis, str) else axis or [] for axis in _axes_of(layout))
+    return tuple(math.prod(sizes[name] for name in own) for own in names)
+
+
 def layout_like(variable: Any, rank: int) -> dict[str, Any]:
     """The argument that shards a new variable as the first `rank` axes of `variable` are, or else not at all.
 
@@ -175,7 +192,7 @@ def layout_like(variable: Any, rank: int) -> dict[str, Any]:
         return {}
     if layout is not None and rank == len(variable.shape):
         return {"layout": layout}
-    axes = () if layout is None else getattr(layout, "axes", None) or tuple(getattr(layout, "spec", ()))
+    axes = _axes_of(layout)
     mesh = getattr(layout, "device_mesh", None) or getattr(distribution, "device_mesh", None)
     return {"layout": keras.distribution.TensorLayout([*axes, *[None] * rank][:rank], mesh)} if mesh else {}
 

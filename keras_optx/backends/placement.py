@@ -1,15 +1,19 @@
 """Devices and replicas, where the framework leaves them to the optimizer."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from keras_optx.backends import keras_internals
 from keras_optx.backends.types import Copies, Rows, Tensor, Variable
 
 
 class Placement:
     """The part of a backend that knows where variables are. By default there is one copy of each, in one place."""
+
+    slices_slots = False  # Whether each replica gets a slice of every slot, and not some slots whole.
+    updates_rows_of_shards = True
 
     def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:
         """Raises if the optimizer that has `own` cannot rightly step `variables` where it is being called."""
@@ -48,6 +52,34 @@ class Placement:
         """Stops that for the step in progress, unless it is too late, and returns what does it for any gradients."""
         raise NotImplementedError
 
+    # Sharing out the state.
+
+    def shares(self, variable: Variable) -> int:
+        """Among how many replicas its state can be shared out. Raises if they are of a kind that cannot do that."""
+        return 1
+
+    def holds_share(self, owner: int | None) -> bool:
+        """Whether this process has the slots of that replica."""
+        return True
+
+    def whole(self, slot: Variable, shape: tuple[int, ...], owner: int) -> Variable:
+        """A slot that one replica holds, as a variable that every process can read and assign."""
+        return slot
+
+    def shards_of(self, variable: Variable) -> tuple[int, ...]:
+        """Into how many parts the model's own layout splits each axis; or nothing, if it has none."""
+        return ()
+
+    def slot_layout(self, variable: Variable | None, shape: tuple[int, ...], is_shared_out: bool) -> dict[str, Any]:
+        """The arguments that lay a new slot out over the devices, following the variable's first axes."""
+        return keras_internals.layout_like(variable, len(shape))
+
+    def has_other_processes(self) -> bool:
+        """Whether a step may have to talk to them itself."""
+        return False
+
+    # Stepping together.
+
     def once(self, action: Callable[[], Any]) -> None:
         action()
 
@@ -55,8 +87,8 @@ class Placement:
         """Calls `step` once for all replicas. If there are several, it gets each gradient as `Copies`."""
         step(gradients)
 
-    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], with_mirrored: bool = True) -> list[Any]:
-        """The sums over the replicas, for each copy of each variable; or only for the variables that are held once."""
+    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], but: Container[int] = ()) -> list[Any]:
+        """The sums over the replicas, for each copy of each variable. Those at the positions `but` stay as they are."""
         return list(gradients)
 
     def on_all_replicas(self, conditions: Copies) -> Tensor:

@@ -25,6 +25,7 @@ class TorchBackend(Backend):
     scalar_dtype = "float32" if torch.backends.mps.is_available() else "float64"
     native_host = "keras_optx.lowering.torch_native:TorchHost"
     narrows_initial_values = writes_in_place = True
+    updates_rows_of_shards = False
     functions = {
         **{name: getattr(torch, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(torch, name)},
         "equal": torch.eq,
@@ -103,10 +104,28 @@ class TorchBackend(Backend):
     def take_over_synchronizing(self, model: Any) -> Callable[[list[Any]], list[Any]] | None:
         return torch_parallel.take_over(model.ddp_model)
 
+    def has_other_processes(self) -> bool:
+        return torch_parallel.count() > 1
+
+    def shares(self, variable: Variable) -> int:
+        if torch_parallel.is_split(variable.value) or keras_internals.is_model_parallel():
+            raise NotImplementedError(
+                "On PyTorch, `shard_state=True` needs `DistributedDataParallel` or Keras's `DataParallel`. Under "
+                "`ModelParallel`, and for any `DTensor`, slots are already split as their variables are."
+            )
+        return torch_parallel.count()
+
+    def holds_share(self, owner: int | None) -> bool:
+        return owner is None or owner == torch.distributed.get_rank()
+
+    def whole(self, slot: Variable, shape: tuple[int, ...], owner: int) -> Variable:
+        return torch_parallel.OwnedSlot(slot, shape, owner)
+
+    def shards_of(self, variable: Variable) -> tuple[int, ...]:
+        return torch_parallel.shards_of(variable.value)
+
     def can_look_up(self, table: Variable) -> bool:
-        if torch.compiler.is_compiling() or isinstance(
-            keras.distribution.distribution(), keras.distribution.ModelParallel
-        ):
+        if torch.compiler.is_compiling() or keras_internals.is_model_parallel():
             return False
         return type(table.value) is torch.nn.Parameter and table.value.device.type in ("cpu", "cuda")
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from keras_optx.backends import Variable, backend
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import UPDATES
-from keras_optx.state.store import Entry, Store
+from keras_optx.state.store import Store
 from keras_optx.step.stages import AVERAGE
 
 
@@ -20,8 +21,8 @@ def averages(store: Store) -> list[Variable]:
     for entry, count in zip(entries, store.counts(UPDATES, entries).get(), strict=True):
         if count == 0:
             with backend.eagerly():
-                entry.slots[AVERAGE].assign(backend.cast(backend.read(entry.variable), entry.arithmetic_dtype))
-    return [entry.slots[AVERAGE] for entry in entries]
+                entry.whole(AVERAGE).assign(backend.cast(backend.read(entry.variable), entry.arithmetic_dtype))
+    return [entry.whole(AVERAGE) for entry in entries]
 
 
 def overwrite_with_averages(store: Store, variables: Sequence[Variable]) -> None:
@@ -29,6 +30,6 @@ def overwrite_with_averages(store: Store, variables: Sequence[Variable]) -> None
     if entries:
         counts = backend.unstack(store.counts(UPDATES, entries).read())
         for entry, count in zip(entries, counts, strict=True):
-            current, average = backend.read(entry.variable), backend.read(entry.slots[AVERAGE])
+            current, average = backend.read(entry.variable), backend.read(entry.whole(AVERAGE))
             average = backend.as_complex(average) if entry.is_complex else backend.cast(average, entry.dtype)
             backend.write(entry.variable, backend.apply("where", count, average, current))

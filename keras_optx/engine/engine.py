@@ -17,7 +17,8 @@ from keras_optx.settings import DEFAULT, Key, Settings
 from keras_optx.settings.groups import Group, Groups, record_of
 from keras_optx.settings.hyperparameters import is_dynamic
 from keras_optx.settings.table import Schedules, Table
-from keras_optx.state.store import Entry, Store
+from keras_optx.state.entry import Entry
+from keras_optx.state.store import Store
 from keras_optx.step.formulas import Formulas
 from keras_optx.step.pipeline import Pipeline
 
@@ -113,6 +114,11 @@ class Engine:
         """Makes all the changes, or raises and makes none. `assigned` replaces the record of what has been."""
         self.check_attached()
         settings, changes = self.settings, self.settings.checked(changes)
+        if self.store.entries and changes.get((DEFAULT, "shard_state"), was := settings["shard_state"]) != was:
+            raise ValueError(
+                "`shard_state` cannot change once the optimizer has slots. Create another optimizer with it, and give "
+                "that the state: `new.load_state_dict(old.state_dict())`."
+            )
         reshaping = [key for key, value in changes.items() if settings.reshapes(key, value)]
         pooled = {name for _, name in reshaping} & self.pipeline.pooled_settings
         used_before = settings.used_by_any_group(pooled)

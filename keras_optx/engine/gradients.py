@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_optx.backends import Rows, Tensor, backend
-from keras_optx.state.store import Entry
+from keras_optx.state.entry import Entry
 
 # For each variable of a call.
 ABSENT, DENSE, SPARSE, HALF = range(4)  # The last is dense, and in the variable's half-precision type.
@@ -34,7 +34,7 @@ def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tu
             raise ValueError(f"The gradient of variable '{entry.name}' is not a tensor for it: {error}") from error
         if type(gradient) is Rows:
             _check_rows(gradient, entry)
-            gradient = gradient if entry.needs.is_elementwise else backend.dense(gradient, entry.shape)
+            gradient = backend.dense(gradient, entry.shape) if entry.obstacle_to_rows() else gradient
         elif backend.shape_of(gradient) != entry.shape:
             raise ValueError(
                 f"The gradient of variable '{entry.name}' has shape {backend.shape_of(gradient)}, "

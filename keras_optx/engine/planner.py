@@ -8,7 +8,7 @@ from keras_optx.backends import backend
 from keras_optx.engine import gradients
 from keras_optx.engine.engine import Engine
 from keras_optx.settings import DEFAULT
-from keras_optx.state.store import Entry
+from keras_optx.state.entry import Entry
 from keras_optx.step.plan import Action, Member, Plan
 from keras_optx.step.scalars import Sources
 
@@ -128,8 +128,8 @@ def _warn_of_slow_paths(engine: Engine, members: Sequence[Member]) -> None:
 
 
 def _why_dense(engine: Engine, entry: Entry) -> str:
-    if not entry.needs.is_elementwise:
-        return "its rule takes whole tensors"
+    if obstacle := entry.obstacle_to_rows():
+        return obstacle
     if getattr(entry.variable, "regularizer", None):
         return "it has a regularizer; use `l2` or `weight_decay` instead"
     if obstacle := engine.lookups.get(id(entry.variable)):

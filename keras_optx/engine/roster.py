@@ -1,5 +1,6 @@
 """Which variables an optimizer trains, in which group, and with which slots."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -7,14 +8,17 @@ from typing import Any
 import keras
 
 from keras_optx.backends import Remote, Variable, backend
+from keras_optx.engine import sharing
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.link import ModelLink
 from keras_optx.engine.traces import Traces
+from keras_optx.ir.codes import SCALES
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import Settings, Structure
 from keras_optx.settings.groups import Group, Groups, check_matches, record_of
 from keras_optx.settings.selection import Candidates, Selection, path_of
-from keras_optx.state.store import Entry, Needs, Store
+from keras_optx.state.entry import Entry, Needs
+from keras_optx.state.store import Store
 from keras_optx.step.formulas import Formulas
 from keras_optx.step.stages import AVERAGE, DECAYS
 from keras_optx.step.variant import Variant
@@ -83,7 +87,7 @@ class Roster:
             _note_owned(added, weights)
             store.add(added)
             try:
-                self._allocate(added)
+                self._allocate(added, are_new=True)
             except BaseException:
                 store.remove(added)
                 raise
@@ -147,7 +151,17 @@ class Roster:
             variant = Variant(Structure(structure.options, off), *key[2:]).with_options(**dict(entry.options))
             is_whole = variant.option("lazy") and not self._formulas.needs(variant).is_elementwise
             self._variants[key] = variant.with_options(lazy=False) if is_whole else variant
-        return self._variants[key]
+        variant = self._variants[key]
+        return self._in_blocks(entry, variant) if variant.option("slot_dtype") == "8bit" else variant
+
+    def _in_blocks(self, entry: Entry, variant: Variant) -> Variant:
+        wider = variant.with_options(slot_dtype="bfloat16")
+        needs = self._formulas.needs(wider)
+        by_rows = entry.blocks_by_rows(variant.option("lazy") or needs.works_by_rows)
+        is_joined = not backend.updates_rows_of_shards and max(entry.shards, default=1) > 1
+        if by_rows is None or (is_joined and (needs.works_by_rows or not needs.is_elementwise)):
+            return wider
+        return dataclasses.replace(variant, blocks_by_rows=by_rows)
 
     def forget_variants(self) -> None:
         self._variants = {}
@@ -157,7 +171,8 @@ class Roster:
         """Catches up with a change in the structure of those groups, or of any."""
         if groups is None:
             self.forget_variants()
-        self._variants = {}
+        else:
+            self._variants = {}
         by_group = self._store.by_group
         self._allocate(
             [entry for group in (by_group if groups is None else groups) for entry in by_group.get(group, ())]
@@ -178,7 +193,7 @@ class Roster:
             return entry.weight
         return self._settings.get(entry.group, spec.initial_setting) if spec.initial_setting else spec.initial
 
-    def _allocate(self, entries: Sequence[Entry]) -> None:
+    def _allocate(self, entries: Sequence[Entry], are_new: bool = False) -> None:
         """Creates whatever state they need and lack."""
         needs = list(map(self.needs, entries))
         for entry, own in zip(entries, needs, strict=True):
@@ -188,13 +203,15 @@ class Roster:
                 raise NotImplementedError(
                     f"Variable '{entry.name}' is complex, and only elementwise rules train those."
                 )
+        if are_new and self._settings["shard_state"]:
+            sharing.share_out(entries, needs, self._store.entries.values())
         for entry, own in zip(entries, needs, strict=True):
-            for spec in own.slots:
-                if spec not in entry.slots:
-                    in_other_type = next((old for old in entry.slots if old.name == spec.name), None)
-                    start = entry.slots.pop(in_other_type) if in_other_type else self.start_of(entry, spec)
-                    self._store.add_slot(entry, spec, start)
-                    self.dropped_slots += in_other_type is not None
+            for spec in (spec for spec in own.slots if spec not in entry.slots and spec.dtype != SCALES):
+                if in_other_type := next((old for old in entry.slots if old.name == spec.name), None):
+                    self._store.convert_slot(entry, in_other_type, spec)
+                    self.dropped_slots += 1
+                else:
+                    self._store.add_slot(entry, spec, self.start_of(entry, spec))
         self._store.set_needs(entries, needs)
 
 

@@ -12,8 +12,8 @@ from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.planner import Call, Planner
 from keras_optx.engine.roster import as_list
 from keras_optx.settings import DEFAULT, hyperparameters
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import ACCUMULATOR, UPDATES
-from keras_optx.state.store import Entry
 from keras_optx.step.plan import Action, Plan
 
 
@@ -91,10 +91,11 @@ class Stepper:
         if backend.replica_count() == 1:
             return backend.together(lambda own: then(Gathered(action, entries, own, kinds)), checked)
         self._check_loss_scaling()
-        variables = [entry.weight for entry, kind in zip(entries, kinds, strict=True) if kind != gradients.ABSENT]
+        present = [entry for entry, kind in zip(entries, kinds, strict=True) if kind != gradients.ABSENT]
+        apart = {i for i, entry in enumerate(present) if accumulates and entry.accumulates_apart}
 
         def sum_and_go_on(each: list[Any]) -> None:
-            totals = backend.summed(each, variables[: len(each)], with_mirrored=not accumulates)
+            totals = backend.summed(each, [entry.weight for entry in present[: len(each)]], but=apart)
             then(Gathered(action, entries, totals, kinds))
 
         backend.together(sum_and_go_on, checked)

@@ -1,19 +1,22 @@
 """`optimizer.summary()`."""
 
+import collections
 import io
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import rich.console
 import rich.markup
 import rich.table
 
+from keras_optx.backends import backend
 from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
+from keras_optx.ir.codes import SCALES
 from keras_optx.settings import DEFAULT, hyperparameters
 from keras_optx.settings.groups import DEFAULT_NAME
-from keras_optx.state.store import Entry
+from keras_optx.state.entry import Entry
 
 _PATHS_SHOWN = 4
 
@@ -41,11 +44,13 @@ def print_summary(
             "\n".join(paths) or ("none" if optimizer.built else "(unbuilt)"),
             f"{sum(math.prod(entry.shape) for entry in own):,}",
             "\n".join(_hyperparameters(engine, group, defaults)),
-            _readable(sum(map(_state_bytes, own))),
+            "\n".join([_readable(sum(map(_state_bytes, own))), *_slots(own)]),
             lowering or "(no step yet)",
         )
         table.add_row(*map(rich.markup.escape, cells))
     lines = [f"Total state: {_readable(sum(map(_state_bytes, entries)))}"]
+    if any(entry.is_shared_out for entry in entries):
+        lines.append(f"Shared out: at most {_readable(_largest_share(entries))} on one replica")
     tables = [entry for entry in entries if entry.has_been_sparse]
     lines += [f"Sparse gradient: {e.name}{' (lazy)' * engine.settings.get(e.group, 'lazy')}" for e in tables]
     lines += [f"Guards: {', '.join(map(repr, engine.guards))}"] if engine.guards else []
@@ -73,6 +78,25 @@ def _brief(value: Any) -> str:
 
 def _state_bytes(entry: Entry) -> int:
     return sum(spec.bytes_for(entry.shape, entry.dtype) for spec in entry.needs.slots)
+
+
+def _slots(entries: Sequence[Entry]) -> list[str]:
+    """What each slot takes in each of its types, scales included."""
+    sizes: collections.Counter[tuple[str, str]] = collections.Counter()
+    for entry in entries:
+        for spec in (spec for spec in entry.needs.slots if spec.dtype != SCALES):
+            kind = "8bit" if spec.is_coded else spec.dtype_for(entry.dtype)
+            sizes[spec.name, kind] += sum(part.bytes_for(entry.shape, entry.dtype) for part in spec.parts)
+    return [f"{name}, {kind}: {_readable(size)}" for (name, kind), size in sizes.items()]
+
+
+def _largest_share(entries: Sequence[Entry]) -> int:
+    by_owner: collections.Counter[int | None] = collections.Counter()
+    for entry in entries:
+        for spec in entry.needs.slots:
+            slices = math.prod(backend.shards_of(entry.slots[spec]))
+            by_owner[entry.owner] += spec.bytes_for(entry.shape, entry.dtype) // slices
+    return by_owner.pop(None, 0) + max(by_owner.values(), default=0)
 
 
 def _readable(size: float) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from keras_optx.ir.slots import SlotSpec
+from keras_optx.ir.slots import Holds, SlotSpec
 
 Operand: TypeAlias = "Value | float"
 
@@ -133,7 +133,15 @@ def gradient() -> Value:
 
 def stored(slot: SlotSpec) -> Value:
     """The slot's value before the step."""
-    return Value("scalar" if slot.per_variable else "column", argument=slot)
+    held = Value("scalar" if slot.per_variable else "column", argument=slot)
+    return held * held if slot.is_coded and slot.holds == Holds.SQUARE else held
+
+
+def is_stored(value: Value, slot: SlotSpec) -> bool:
+    """Whether `value` came from `stored`."""
+    is_root = slot.is_coded and slot.holds == Holds.SQUARE
+    columns = value.inputs if is_root and value.op == "multiply" else (value,)
+    return all(column.op == "column" and column.argument == slot for column in columns)
 
 
 def scalar(key: Hashable) -> Value:

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from keras_optx.ir.codes import CODES, SCALES
+
 # Elementwise operations and their arities. Comparisons give 0 or 1, so every value has one type.
 OPERATIONS = {
     "add": 2,
@@ -35,8 +37,10 @@ OPERATIONS = {
     "row_mean": 1,
     "round": 1,  # To nearest, dropping as many bits as its argument says.
     "dither": 4,  # At random, as it is stored in a bfloat16 column. Takes x, seed, step and the variable's number.
+    "encode": 5,  # The same for a column of codes, and only to be written there. Last comes the condition not to write.
 }
-ROUNDINGS = {"round": range(1, 23), "dither": range(256)}  # Their arguments. Only float32 programs have them.
+# Their arguments. Only float32 programs have them.
+ROUNDINGS = {"round": range(1, 23), "dither": range(256), "encode": range(256)}
 DTYPES = ("float32", "float64")
 HALF_DTYPES = ("float16", "bfloat16")  # A float32 program can read and write these.
 
@@ -64,6 +68,9 @@ class Node(NamedTuple):
     argument: Any = None  # The index of a column, a scalar or a function; a constant's value.
 
 
+NEVER = Node("constant", (), 0.0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Reads a gradient, columns of state and scalars; writes columns and measures norms.
@@ -77,10 +84,12 @@ class Program:
     nodes: tuple[Node, ...]
     writes: tuple[tuple[int, int], ...]  # (column, node)
     norms: tuple[tuple[int, float], ...]  # (node, order)
-    storage: tuple[str, ...] = ()  # Each column's type. A narrower one is written values that it holds exactly.
+    # Each column's type. A narrower one is written values that it holds exactly. Codes are followed by their scales.
+    storage: tuple[str, ...] = ()
     gradient_dtype: str = ""
     # Python that takes whole tensors. A program that has any is never text, and never native.
     functions: tuple[Callable[..., Any], ...] = ()
+    blocks_by_rows: bool = False  # Whether each row starts a block of codes, even after one that is not full.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "storage", self.storage or (self.dtype,) * len(self.per_row))
@@ -93,9 +102,8 @@ class Program:
     @functools.cached_property
     def text(self) -> str:
         """The form in which a graph carries the program."""
-        fields = {
-            field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "functions"
-        }
+        left_out = {"functions"} if self.blocks_by_rows else {"functions", "blocks_by_rows"}
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in left_out}
         return json.dumps(fields, separators=(",", ":"))
 
     @classmethod
@@ -113,6 +121,7 @@ class Program:
                 norms=tuple((node, order) for node, order in fields["norms"]),
                 storage=tuple(fields.get("storage", ())),
                 gradient_dtype=fields.get("gradient_dtype", ""),
+                blocks_by_rows=fields.get("blocks_by_rows", False),
             )
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             if isinstance(error, MalformedProgramError):
@@ -140,6 +149,11 @@ class Program:
         return (*(node for _, node in self.writes), *(node for node, _ in self.norms))
 
     @functools.cached_property
+    def written_columns(self) -> list[int]:
+        named = [column for column, _ in self.writes]
+        return sorted([*named, *(column + 1 for column in named if self.storage[column] in CODES)])
+
+    @functools.cached_property
     def hoisted(self) -> tuple[int, ...]:
         """The uniform nodes that the loop needs. They are computed once, at the scalars' precision."""
         used = set(self.results)
@@ -152,9 +166,13 @@ class Program:
     def reads_gradient(self) -> bool:
         return any(node.op == "gradient" for node in self.nodes)
 
+    @property
+    def has_row_values(self) -> bool:
+        return any(self.per_row) or Level.ROW in self.levels
+
     @functools.cached_property
     def works_by_rows(self) -> bool:
-        return any(self.per_row) or Level.ROW in self.levels
+        return self.blocks_by_rows or self.has_row_values
 
     @functools.cached_property
     def _without_gradient(self) -> list[int]:
@@ -223,7 +241,12 @@ def _check_signature(program: Program) -> None:
     _require(all(type(flag) is bool for flag in program.per_row), "`per_row` must hold booleans")
     allowed = (program.dtype, *(HALF_DTYPES if program.dtype == "float32" else ()))
     _require(len(program.storage) == len(program.per_row), "it must have a type for each column")
-    _require(all(dtype in allowed for dtype in (program.gradient_dtype, *program.storage)), "it mixes types")
+    of_slots = (*allowed, *((*CODES, SCALES) if program.dtype == "float32" else ()))
+    _require(program.gradient_dtype in allowed and program.storage[0] in allowed, "it mixes types")
+    _require(all(dtype in of_slots for dtype in program.storage), "it mixes types")
+    pairs = zip(program.storage, (*program.storage[1:], None), strict=True)
+    _require(all((own in CODES) == (after == SCALES) for own, after in pairs), "codes must be followed by scales")
+    _require(type(program.blocks_by_rows) is bool, "`blocks_by_rows` must be a boolean")
     is_full = all(dtype == program.dtype for dtype, flag in zip(program.storage, program.per_row, strict=True) if flag)
     _require(is_full, "a column that holds one number a row must have the program's type")
     _require(not program.per_row[0], "its first column must hold every element")
@@ -238,7 +261,7 @@ def _check_node(program: Program, index: int, node: Node) -> None:
     if node.op == "constant":
         valid = type(node.argument) is float and math.isfinite(node.argument)
     elif node.op == "column":
-        valid = _is_index(node.argument, len(program.per_row))
+        valid = _is_index(node.argument, len(program.per_row)) and program.storage[node.argument] != SCALES
     elif node.op == "scalar":
         valid = _is_index(node.argument, program.scalar_count)
     elif node.op == "function":
@@ -252,6 +275,7 @@ def _check_node(program: Program, index: int, node: Node) -> None:
     arity = len(node.inputs) if node.op == "function" else OPERATIONS.get(node.op, 0)
     _require(len(node.inputs) == arity, f"node {index} has the wrong number of inputs")
     _require(all(_is_index(i, index) for i in node.inputs), f"node {index} reads a node that is not before it")
+    _require(all(program.nodes[i].op != "encode" for i in node.inputs), f"node {index} computes with codes")
 
 
 def _check_results(program: Program) -> None:
@@ -260,5 +284,10 @@ def _check_results(program: Program) -> None:
         _require(_is_index(column, len(program.per_row)), "it writes a column that it does not have")
         fits = not program.per_row[column] or program.levels[node] < Level.ELEMENT
         _require(fits, f"it writes elements to column {column}, which holds one number a row")
+        op, inputs, _ = program.nodes[node]
+        fits = (op == "encode") == (program.storage[column] in CODES) and program.storage[column] != SCALES
+        _require(fits, f"what it writes to column {column} is not of that column's type")
+        _require(op != "encode" or all(program.levels[i] == Level.UNIFORM for i in inputs[1:]), "a key varies")
+    _require(all(program.nodes[node].op != "encode" for node, _ in program.norms), "it measures codes")
     _require(len(dict(program.writes)) == len(program.writes), "it writes a column twice")
     _require(all(type(order) is float and order >= 1 for _, order in program.norms), "a norm's order is below 1")

@@ -4,10 +4,11 @@ import enum
 import math
 from typing import NamedTuple
 
+from keras_optx.ir import codes
 from keras_optx.ir.program import HALF_DTYPES
 
 COUNT = "int"  # The type of a slot that counts: Keras's widest integer.
-_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "uint8": 1}
 
 
 class Start(enum.StrEnum):
@@ -15,6 +16,15 @@ class Start(enum.StrEnum):
 
     WEIGHT = "weight"  # A copy of it.
     INDEX = "its index"  # Its number among the optimizer's variables.
+
+
+class Holds(enum.StrEnum):
+    """What a slot's numbers are like, which decides how they are kept under `slot_dtype="8bit"`."""
+
+    SIGNED = "signed"
+    SIZE = "size"  # Never negative, and divided by, so it must not round to 0.
+    SQUARE = "square"  # The square of a size. Its root is kept.
+    SUM = "sum"  # Its changes are too fine for a byte.
 
 
 class SlotSpec(NamedTuple):
@@ -29,6 +39,8 @@ class SlotSpec(NamedTuple):
     dtype: str | None = None  # How it is stored, if not in the type of the arithmetic.
     keeps_precision: bool = False  # Whether `slot_dtype` passes it by.
     optional: bool = False  # Whether saved state may lack it, and then means its first value.
+    holds: str | None = None  # A `Holds`, or else the rule's formula tells.
+    blocks_by_rows: bool = False
 
     @property
     def copies_weight(self) -> bool:
@@ -39,10 +51,26 @@ class SlotSpec(NamedTuple):
         """The hyperparameter that it starts at, if any."""
         return self.initial if isinstance(self.initial, str) and self.initial not in tuple(Start) else None
 
+    @property
+    def is_coded(self) -> bool:
+        return self.dtype in codes.CODES
+
+    @property
+    def scales(self) -> "SlotSpec":
+        """The slot that goes with one that is coded. Its name tells a reader of saved state what the codes are."""
+        return SlotSpec(f"{self.name}.{self.holds}_scales", dtype=codes.SCALES, blocks_by_rows=self.blocks_by_rows)
+
+    @property
+    def parts(self) -> tuple["SlotSpec", ...]:
+        """The tensors that it is kept in."""
+        return (self, self.scales) if self.is_coded else (self,)
+
     def dtype_for(self, variable_dtype: str) -> str:
         return variable_dtype if self == WEIGHT else self.dtype or arithmetic_dtype(variable_dtype)
 
     def shape_for(self, variable_shape: tuple[int, ...]) -> tuple[int, ...]:
+        if self.dtype == codes.SCALES:
+            return codes.scales_shape(variable_shape, self.blocks_by_rows)
         if self.without_axis is None:
             return variable_shape[:1] if self.per_row else variable_shape
         shape = list(variable_shape)
@@ -50,13 +78,21 @@ class SlotSpec(NamedTuple):
         return tuple(shape)
 
     def bytes_for(self, variable_shape: tuple[int, ...], variable_dtype: str) -> int:
-        return math.prod(self.shape_for(variable_shape)) * _BYTES[self.dtype_for(variable_dtype)]
+        return math.prod(self.shape_for(variable_shape)) * _BYTES[codes.tensor_dtype(self.dtype_for(variable_dtype))]
 
-    def stored_as(self, slot_dtype: str | None) -> "SlotSpec":
+    def stored_as(self, slot_dtype: str | None, holds: str = Holds.SUM, by_rows: bool = False) -> "SlotSpec":
         """In the type that `slot_dtype` asks for. Small slots, and copies of the weights, stay as they are."""
         is_small = self.per_row or self.per_variable or self.without_axis is not None
         is_exempt = is_small or self.keeps_precision or self.copies_weight
-        return self._replace(dtype=slot_dtype) if slot_dtype in HALF_DTYPES and not is_exempt else self
+        if is_exempt or slot_dtype not in ("bfloat16", "8bit"):
+            return self
+        if slot_dtype == "bfloat16" or (holds := self.holds or holds) == Holds.SUM:
+            return self._replace(dtype="bfloat16")
+        return self.coded(holds, by_rows)
+
+    def coded(self, holds: str, by_rows: bool) -> "SlotSpec":
+        dtype = codes.SIGNED if holds == Holds.SIGNED else codes.UNSIGNED
+        return self._replace(dtype=dtype, holds=str(holds), blocks_by_rows=by_rows)
 
 
 def counter(name: str, initial: float | Start = 0.0, optional: bool = False) -> SlotSpec:

@@ -40,11 +40,16 @@ def trace(
     seen: dict[int, Value] = {}
     numbers: dict[int, int] = {}
 
+    def column_of(slot: SlotSpec) -> int:
+        for part in slot.parts:
+            columns.setdefault(part, len(columns))
+        return columns[slot]
+
     def node_of(value: Value) -> Node:
         if value.op in ("scalar", "norm"):
             return Node("scalar", (), scalars.setdefault(value.argument, len(scalars)))
         if value.op == "column":
-            return Node("column", (), columns.setdefault(value.argument, len(columns)))
+            return Node("column", (), column_of(value.argument))
         argument = functions.setdefault(value.argument, len(functions)) if value.op == "function" else value.argument
         return Node(value.op, tuple(numbers[id(source)] for source in value.inputs), argument)
 
@@ -55,9 +60,7 @@ def trace(
 
     for value in also_takes:
         visit(value)
-    written = [
-        (columns.setdefault(target, len(columns)), visit(as_value(value))) for target, value in (writes or {}).items()
-    ]
+    written = [(column_of(target), visit(as_value(value))) for target, value in (writes or {}).items()]
     measured: dict[tuple[int, float], int] = {}
     indices = {
         norm.argument: measured.setdefault((visit(norm.inputs[0]), norm.argument.order), len(measured))
@@ -74,6 +77,7 @@ def trace(
         storage=tuple(column.dtype_for(dtype) for column in columns),
         gradient_dtype=gradient_dtype,
         functions=tuple(functions),
+        blocks_by_rows=any(column.blocks_by_rows for column in columns),
     )
     return Traced(program, tuple(columns), tuple(scalars), indices, named)
 

@@ -112,6 +112,10 @@ def lower(
     is_spread = len(sites) > 1 or bool(remote) or backend.replica_count() > 1
 
     def build_with(lowerings: Sequence[Lowering]) -> Lowered:
+        if backend.has_other_processes():
+            from keras_optx.lowering.torch_processes import AmongProcesses
+
+            return build(AmongProcesses(lowerings[0]))
         return build(Spread(dict(zip(local, lowerings, strict=True)) | remote) if is_spread else lowerings[0])
 
     mode, obstacle = current_mode(), obstacle or situation()[1]

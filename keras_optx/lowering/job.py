@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Job:
     visit: Visit = Visit.DENSE
     mark_column: int = 0
     first: int = 0  # Where these variables start in a scalar that has an entry for each variable.
+    owners: Mapping[int, int] = dataclasses.field(default_factory=dict)  # By position: the one replica with its slots.
 
 
 class Target(NamedTuple):
@@ -64,7 +65,9 @@ class Lowering(abc.ABC):
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
         """Gives the gradients in the form that runners take. What is in the scope waits for their checks."""
 
-    def admit(self, gradients: list[Any], scalars: Sequence[Tensor], variables: Sequence[Variable]) -> list[Any] | None:
+    def admit(
+        self, gradients: list[Any], targets: Sequence[Target], scalars: Sequence[Tensor], variables: Sequence[Variable]
+    ) -> list[Any] | None:
         """Comes before each step. Gives gradients that writing `variables` leaves alone, or `None` if it cannot run."""
         return backend.apart_from(gradients, variables)
 

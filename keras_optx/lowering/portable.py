@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Rows, Tensor, Variable, backend
 from keras_optx.backends.types import StepFunction
-from keras_optx.ir.program import Level, Program
-from keras_optx.lowering import norms, rounding
+from keras_optx.ir.codes import CODES
+from keras_optx.ir.program import NEVER, Level, Program
+from keras_optx.lowering import coding, norms, rounding
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 
 
@@ -174,19 +175,33 @@ class _Visitor:
         """The new content of each written column, in the marked rows, and the tensors to be measured."""
         program, values, written = self._program, dict(self._uniforms), {}
         for index, (op, _, _) in enumerate(program.nodes):
-            if program.levels[index] > Level.UNIFORM:
+            if program.levels[index] > Level.UNIFORM and op != "encode":
                 values[index] = self._value_of(index, values, gradient, read, rows)
             if op == "column" and index in program.results and program.writes:
                 values[index] = values[index] * 1  # On PyTorch it is the variable's own memory, about to change.
             for column in (column for column, node in program.writes if node == index):
-                new = values[index]
-                new = backend.reshape(new, (-1,)) if program.per_row[column] and len(new.shape) > 1 else new
-                new = backend.cast(backend.broadcast_like(new, read(column)), program.storage[column])
-                written[column] = new if marks is None else self._where_rows(marks, new, read(column))
+                for part, new in enumerate(self._as_stored(column, index, values, read, rows), column):
+                    written[part] = new if marks is None else self._where_rows(marks, new, read(part))
                 if program.levels[index] == Level.ELEMENT and program.storage[column] == program.dtype:
                     # What follows reads the stored value, so that XLA need not keep the old one beside it.
                     values[index] = written[column]
         return written, [backend.broadcast_like(values[measure.node], read(0)) for measure in self._measures]
+
+    def _as_stored(
+        self, column: int, index: int, values: Mapping[int, Tensor], read: Callable[[int], Tensor], rows: Tensor
+    ) -> list[Tensor]:
+        """A node's value for a column, and for any scales that follow that."""
+        (op, inputs, stream), storage = self._program.nodes[index], self._program.storage[column]
+        if op != "encode":
+            new = values[index]
+            new = backend.reshape(new, (-1,)) if self._program.per_row[column] and len(new.shape) > 1 else new
+            return [backend.cast(backend.broadcast_like(new, read(column)), storage)]
+        x, *key, stays = (values[i] for i in inputs)
+        noise = coding.Noise(key, stream, rounding.positions_in(self._shape, rows))
+        parts = coding.encoded(backend.broadcast_like(x, read(0)), storage, len(read(column + 1).shape), noise)
+        if self._program.nodes[inputs[-1]] == NEVER:
+            return list(parts)
+        return [backend.apply("where", stays, read(part), new) for part, new in enumerate(parts, column)]
 
     def _value_of(
         self, index: int, values: Mapping[int, Tensor], gradient: Tensor, read: Callable[[int], Tensor], rows: Tensor
@@ -194,6 +209,8 @@ class _Visitor:
         (op, inputs, argument), dtype = self._program.nodes[index], self._program.dtype
         if op == "gradient":
             return backend.cast(gradient, dtype)
+        if op == "column" and (storage := self._program.storage[argument]) in CODES:
+            return coding.decoded(read(argument), read(argument + 1), storage)
         if op == "column":
             held = backend.cast(read(argument), dtype)
             return self._along_rows(held) if self._program.per_row[argument] else held
@@ -202,8 +219,8 @@ class _Visitor:
         if op == "round":
             return rounding.nearest(values[inputs[0]], argument)
         if op == "dither":
-            x, seed, step, variable = (values[i] for i in inputs)
-            return rounding.dithered(x, seed, step, variable, argument, rounding.positions_in(self._shape, rows))
+            x, *key = (values[i] for i in inputs)
+            return rounding.dithered(x, key, argument, rounding.positions_in(self._shape, rows))
         if op == "row_mean":
             total = backend.sum(backend.broadcast_like(values[inputs[0]], read(0)), tuple(range(1, len(self._shape))))
             return self._along_rows(total / math.prod(self._shape[1:]))
@@ -216,4 +233,6 @@ class _Visitor:
         return x if len(self._shape) < 2 else backend.reshape(x, (-1,) + (1,) * (len(self._shape) - 1))
 
     def _where_rows(self, marks: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
-        return backend.apply("where", self._along_rows(marks) if len(then.shape) > 1 else marks, then, otherwise)
+        rank = len(then.shape)
+        marks = backend.reshape(marks, (-1,) + (1,) * (rank - 1)) if rank > 1 else marks
+        return backend.apply("where", marks, then, otherwise)

@@ -4,6 +4,7 @@ A cast down and back would not do: XLA may drop the pair.
 """
 
 import math
+from collections.abc import Sequence
 
 from keras_optx.backends import Tensor, backend
 
@@ -11,44 +12,51 @@ _SPREAD = 0x7FEB352D
 _and, _xor, _shift = (backend.functions[name] for name in ("bitwise_and", "bitwise_xor", "bitwise_right_shift"))
 
 
-def _int32(value: int) -> Tensor:
+def int32(value: int) -> Tensor:
     return backend.constant((value + 2**31) % 2**32 - 2**31, "int32")
 
 
-def _high_bits(x: Tensor, shift: int) -> Tensor:
-    return _and(_shift(x, _int32(shift)), _int32(2 ** (32 - shift) - 1))
+def high_bits(x: Tensor, shift: int) -> Tensor:
+    return _and(_shift(x, int32(shift)), int32(2 ** (32 - shift) - 1))
 
 
 def _finish_mix(x: Tensor) -> Tensor:
-    x = _xor(x, _high_bits(x, 15)) * _int32(0x846CA68B)
-    return _xor(x, _high_bits(x, 16))
+    x = _xor(x, high_bits(x, 15)) * int32(0x846CA68B)
+    return _xor(x, high_bits(x, 16))
 
 
 def _mix(x: Tensor) -> Tensor:
-    return _finish_mix(_xor(x, _high_bits(x, 16)) * _int32(_SPREAD))
+    return _finish_mix(_xor(x, high_bits(x, 16)) * int32(_SPREAD))
 
 
 def _drop_bits(x: Tensor, count: int, carry: Tensor) -> Tensor:
     bits = backend.bitcast(x, "int32")
     carried = backend.functions["where"](x == x, bits + carry, bits)
-    return backend.bitcast(_and(carried, _int32(-1 << count)), "float32")
+    return backend.bitcast(_and(carried, int32(-1 << count)), "float32")
 
 
 def nearest(x: Tensor, dropped_bits: int) -> Tensor:
-    return _drop_bits(x, dropped_bits, _int32(1 << (dropped_bits - 1)))
+    return _drop_bits(x, dropped_bits, int32(1 << (dropped_bits - 1)))
 
 
-def dithered(x: Tensor, seed: Tensor, step: Tensor, variable: Tensor, stream: int, positions: Tensor) -> Tensor:
-    seed, step, variable = (backend.bitcast(part, "int32") for part in (seed, step, variable))
-    key = _mix(_mix(_mix(seed + _int32(stream // 2)) + step) + variable)
-    random = _finish_mix(key + positions * _int32(_SPREAD))
-    return _drop_bits(x, 16, _high_bits(random, 16) if stream % 2 else _and(random, _int32(0xFFFF)))
+def hashed(key: Sequence[Tensor], stream: int, positions: Tensor) -> Tensor:
+    """`key` is the seed, the step and the variable's number."""
+    seed, step, variable = (backend.bitcast(part, "int32") for part in key)
+    return _finish_mix(_mix(_mix(_mix(seed + int32(stream // 2)) + step) + variable) + positions * int32(_SPREAD))
+
+
+def share_of(random: Tensor, stream: int, count: int) -> Tensor:
+    return high_bits(random, 32 - count) if stream % 2 else _and(random, int32((1 << count) - 1))
+
+
+def dithered(x: Tensor, key: Sequence[Tensor], stream: int, positions: Tensor) -> Tensor:
+    return _drop_bits(x, 16, share_of(hashed(key, stream, positions), stream, 16))
 
 
 def positions_in(shape: tuple[int, ...], rows: Tensor | None) -> Tensor:
     """The number of each element of those rows, or of all, modulo 2**32."""
     if not shape:
-        return _int32(0)
+        return int32(0)
     width = math.prod(shape[1:])
     rows = backend.arange(shape[0]) if rows is None else backend.cast(rows, "int32")
-    return backend.reshape(rows[:, None] * _int32(width) + backend.arange(width), (-1, *shape[1:]))
+    return backend.reshape(rows[:, None] * int32(width) + backend.arange(width), (-1, *shape[1:]))

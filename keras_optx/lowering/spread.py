@@ -16,6 +16,7 @@ class _Part(NamedTuple):
 
     site: Hashable
     copy: int
+    is_first: bool
     positions: Sequence[int]
     run: Runner
 
@@ -24,24 +25,45 @@ def _copy_of(gradient: Any, copy: int) -> Any:
     return gradient[copy] if isinstance(gradient, Copies) else gradient
 
 
+def _copies(columns: Sequence[Variable], owner: int | None) -> list[tuple[int, Sequence[Variable]]]:
+    """Those that a pass runs on, by their numbers."""
+    weights, *slots = map(backend.copies, columns)
+    if owner is None:
+        return list(enumerate(zip(weights, *slots, strict=True)))
+    if len(weights) == 1:
+        raise NotImplementedError("`shard_state=True` needs the replicas to meet in the step. Use `jit_compile=False`.")
+    return [(owner, [weights[owner], *(slot for (slot,) in slots)])]
+
+
+def _hand_on(variable: Variable, owner: int) -> None:
+    others = list(backend.copies(variable))
+    value = backend.read(others.pop(owner))
+    for copy in others:
+        backend.write(copy, value)
+
+
 class Spread(Lowering):
-    """Every copy of a variable is written. Only the first is measured, since the others would give the same."""
+    """Every copy of a variable is written. Only the first is measured, since the others would give the same.
+
+    A variable whose slots one replica owns is stepped there alone, and then copied to the others.
+    """
 
     def __init__(self, by_site: Mapping[Hashable, Lowering]) -> None:
         self._by_site = by_site
         self.name = next((lowering.name for lowering in by_site.values() if not lowering.is_remote), "remote")
 
     def lower(self, job: Job) -> Runner:
-        members: dict[tuple[Hashable, int], dict[int, Sequence[Variable]]] = {}
+        members: dict[tuple[Hashable, int, bool], dict[int, Sequence[Variable]]] = {}
         for position, columns in enumerate(job.columns):
-            for copy, own in enumerate(zip(*map(backend.copies, columns), strict=True)):
-                if copy == 0 or job.program.writes:
-                    members.setdefault((backend.site(own[0]), copy), {})[position] = own
+            for i, (copy, own) in enumerate(_copies(columns, job.owners.get(position))):
+                if i == 0 or job.program.writes:
+                    members.setdefault((backend.site(own[0]), copy, i == 0), {})[position] = own
         parts = []
-        for (site, copy), own_columns in members.items():
-            own_job = dataclasses.replace(job, columns=list(own_columns.values()), first=0)
-            parts.append(_Part(site, copy, list(own_columns), self._by_site[site].lower(own_job)))
-        order = np.argsort([position for part in parts if part.copy == 0 for position in part.positions]).tolist()
+        for (site, copy, is_first), own_columns in members.items():
+            own_job = dataclasses.replace(job, columns=list(own_columns.values()), first=0, owners={})
+            parts.append(_Part(site, copy, is_first, list(own_columns), self._by_site[site].lower(own_job)))
+        order = np.argsort([position for part in parts if part.is_first for position in part.positions]).tolist()
+        moved = job.owners if 0 in job.program.written_columns else {}
 
         def run(gradients: Sequence[Any], scalars: Sequence[Tensor]) -> Sequence[Tensor]:
             measured = []
@@ -51,8 +73,10 @@ class Spread(Lowering):
                 own_gradients = [gradients[position][part.copy] for position in part.positions] if gradients else []
                 with backend.at(part.site):
                     norms = part.run(own_gradients, own_scalars)
-                if part.copy == 0:
+                if part.is_first:
                     measured.append(norms)
+            for position, owner in moved.items():
+                _hand_on(job.columns[position][0], owner)
             return [backend.take(backend.concatenate(pieces), order) for pieces in zip(*measured, strict=True)]
 
         return run

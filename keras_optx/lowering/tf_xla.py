@@ -17,7 +17,10 @@ from keras_optx.native import xla_library
 from keras_optx.native.kernels import Registry
 from keras_optx.native.toolchain import NativeUnavailableError
 
-_TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16", "int32": "i32", "int64": "i64"}
+_TYPES = {
+    **{"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"},
+    **{"int32": "i32", "int64": "i64", "uint8": "ui8"},
+}
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from keras_optx.backends import Tensor, Variable, keras_internals, torch_memory
+from keras_optx.ir.codes import tensor_dtype
 from keras_optx.lowering.job import Job
 
 _DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
@@ -24,7 +25,7 @@ class Columns:
     def __init__(self, columns: Sequence[Sequence[Variable]], storage: Sequence[str], device: torch.device) -> None:
         self._variables = [variable for own in columns for variable in own]
         self._forms = [
-            (math.prod(variable.shape), getattr(torch, dtype))
+            (math.prod(variable.shape), getattr(torch, tensor_dtype(dtype)))
             for own in columns
             for variable, dtype in zip(own, storage, strict=True)
         ]
@@ -73,7 +74,9 @@ class Gate:
     def columns(self, job: Job) -> Columns:
         """Passes over the same tensors share their check."""
         key = tuple(id(variable) for own in job.columns for variable in own)
-        return self._columns.setdefault(key, Columns(job.columns, job.program.storage, self._device))
+        if key not in self._columns:
+            self._columns[key] = Columns(job.columns, job.program.storage, self._device)
+        return self._columns[key]
 
     def admit(self, gradients: list[Any], scalars: Sequence[Tensor]) -> list[Any] | None:
         """The gradients, safe to read while the step writes; or `None` if the step is not for native code."""

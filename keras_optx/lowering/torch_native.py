@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from keras_optx.backends import Rows, Tensor, Variable, backend, keras_internals, torch_memory
+from keras_optx.backends import Rows, Tensor, Variable, backend, keras_internals, torch_memory, torch_parallel
 from keras_optx.ir.program import Program
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
 from keras_optx.lowering.native import NativeHost, NativeLowering
@@ -31,7 +31,7 @@ class TorchHost(NativeHost):
 
     def placement(self, variables: Sequence[Variable], is_forced: bool) -> Any:
         """The one device that holds the variables as plain tensors, if it has a native lowering."""
-        tensors = [variable.value for variable in variables]
+        tensors = [torch_parallel.local_part(variable.value) for variable in variables]
         device, *others = {tensor.device for tensor in tensors}
         is_known = device.type == "cpu" or (device.type == "cuda" and torch.version.cuda)
         return device if is_known and not others and torch_memory.are_plain(tensors, device) else None
@@ -52,9 +52,11 @@ class TorchLowering(NativeLowering):
         self.prepare(job.program)
         return _Runner(job, self)
 
-    def admit(self, gradients: list[Any], scalars: Sequence[Tensor], variables: Sequence[Variable]) -> list[Any] | None:
+    def admit(
+        self, gradients: list[Any], targets: Sequence[Target], scalars: Sequence[Tensor], variables: Sequence[Variable]
+    ) -> list[Any] | None:
         admitted = self.gate.admit(gradients, scalars)
-        return super().admit(admitted, scalars, variables) if admitted and self.has_portable_jobs else admitted
+        return super().admit(admitted, targets, scalars, variables) if admitted and self.has_portable_jobs else admitted
 
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
         if Rows not in map(type, gradients) and lie_flat_on(self.device, gradients):
@@ -143,7 +145,7 @@ class _Runner:
         self._job = job
         self._lowering = lowering
         self._columns = lowering.gate.columns(job)
-        written = {column for column, _ in program.writes}
+        written = program.written_columns
         self._written = [
             i for i in range(len(job.columns) * len(program.per_row)) if i % len(program.per_row) in written
         ]

@@ -58,7 +58,7 @@ class XlaLowering(NativeLowering):
         program, count, dtype = job.program, len(job.columns), backend.scalar_dtype
         own = [backend.broadcast(x[job.first : job.first + count] if len(x.shape) else x, (count,)) for x in scalars]
         matrix = backend.stack(own) if own else backend.full((0, count), 0, dtype)
-        written = sorted({column for column, _ in program.writes})
+        written = program.written_columns
         stride = max(_OPERANDS_PER_CALL // len(written), 1) if written else count
         with self.with_float64():
             norms = [matrix := backend.cast(matrix, "float64")]

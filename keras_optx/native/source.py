@@ -4,21 +4,22 @@
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from keras_optx.ir.program import ROUNDINGS, Level, Node, Program
+from keras_optx.ir.codes import CODES
+from keras_optx.ir.program import HALF_DTYPES, NEVER, ROUNDINGS, Level, Node, Program
 
-_CPP_TYPES = {"float32": "float", "float64": "double", "float16": "Float16", "bfloat16": "Bfloat16"}
+_BUILT_IN_TYPES = {"float32": "float", "float64": "double"}
+_VECTOR = "[[maybe_unused]] int64_t i, [[maybe_unused]] int lanes"
 
 _TEMPLATE = """\
 using Element = {element};
-#include "{target}/prelude.h"
 {includes}
 namespace optx {{
 
 struct Program {{
 static constexpr Signature kSignature = {{sizeof(Element), {signature}}};
-static constexpr uint64_t kNarrowColumns = {narrow_columns};
+static constexpr uint64_t kHalfColumns = {half_columns}, kCodeColumns = {code_columns};
 using Gradient = {gradient};
 
 static constexpr double Order(int norm) {{
@@ -51,26 +52,36 @@ def kernel_source(program: Program, target: str) -> str:
         int(program.works_by_rows),
         len(program.per_row),
         _bits(column for column, per_row in enumerate(program.per_row) if per_row),
-        _bits(column for column, _ in program.writes),
+        _bits(program.written_columns),
         program.scalar_count,
         len(program.hoisted),
         len(program.norms),
         _type_name(program.gradient_dtype),
         f"{{{', '.join(map(_type_name, program.storage))}}}",
     )
-    narrow = [column for column, dtype in enumerate(program.storage) if dtype != program.dtype]
-    rounds = narrow or program.gradient_dtype != program.dtype or any(node.op in ROUNDINGS for node in program.nodes)
+    is_narrow = {program.gradient_dtype, *program.storage} != {program.dtype}
+    rounds = is_narrow or any(node.op in ROUNDINGS for node in program.nodes)
+    headers = ["prelude", *["narrow"] * rounds, *["codes"] * bool(_columns_of(program, CODES))]
     return _TEMPLATE.format(
         target=target,
-        includes=f'#include "{target}/narrow.h"\n' if rounds else "",
-        element=_CPP_TYPES[program.dtype],
-        gradient=_CPP_TYPES[program.gradient_dtype],
-        narrow_columns=_bits(narrow),
+        includes="#define OPTX_ROUNDS\n" * rounds + "".join(f'#include "{target}/{name}.h"\n' for name in headers),
+        element=_cpp_type(program.dtype),
+        gradient=_cpp_type(program.gradient_dtype),
+        half_columns=_bits(_columns_of(program, HALF_DTYPES)),
+        code_columns=_bits(_columns_of(program, CODES)),
         signature=", ".join(map(str, signature)),
         orders=", ".join([min(order, sys.float_info.max).hex() for _, order in program.norms] or ["0"]),
         prepare="\n".join(_prepare(program)),
         run="\n".join(_run(program)),
     )
+
+
+def _columns_of(program: Program, types: Iterable[str]) -> list[int]:
+    return [column for column, dtype in enumerate(program.storage) if dtype in types]
+
+
+def _cpp_type(dtype: str) -> str:
+    return _BUILT_IN_TYPES.get(dtype, dtype.capitalize())
 
 
 def _type_name(dtype: str) -> str:
@@ -93,6 +104,8 @@ def _define(program: Program, index: int) -> str:
         value = f"scalars[{argument}]"
     elif op == "column" and program.per_row[argument]:
         value = f"Broadcast(c{argument}[row])"
+    elif op == "column" and program.storage[argument] in CODES:
+        value = f"Load({_address(program.nodes[index])}, unit{argument}, lanes)"
     elif op in ("gradient", "column"):
         value = f"Load({_address(program.nodes[index])}, lanes)"
     elif op == "row_mean":
@@ -110,15 +123,37 @@ def _prepare(program: Program) -> list[str]:
     ]
 
 
-def _element_loop(program: Program, needs: Iterable[int], results: list[str]) -> list[str]:
-    loads_first = sorted(program.ancestors(needs, Level.ELEMENT), key=lambda index: bool(program.nodes[index].inputs))
+def _element_loop(program: Program, needs: Iterable[int], results: list[str], encoded: Mapping[int, Node]) -> list[str]:
+    needed = [index for index in program.ancestors(needs, Level.ELEMENT) if program.nodes[index].op != "encode"]
+    loads_first = sorted(needed, key=lambda index: bool(program.nodes[index].inputs))
     loads = [program.nodes[index] for index in loads_first if not program.nodes[index].inputs]
-    return [
-        "team.ForEachVector(width, [&]([[maybe_unused]] int64_t i, [[maybe_unused]] int lanes) OPTX_INLINE_LAMBDA {",
+    body = [
         *(f"team.ReadAhead({_address(node)}, width);" for node in loads if not program.writes),
         *(_define(program, index) for index in loads_first),
         *results,
-        "});",
+    ]
+    if _columns_of(program, CODES):
+        return _block_loop(program, body, encoded)
+    return [f"team.ForEachVector(width, [&]({_VECTOR}) OPTX_INLINE_LAMBDA {{", *body, "});"]
+
+
+def _block_loop(program: Program, body: list[str], encoded: Mapping[int, Node]) -> list[str]:
+    """A block's scale depends on all of its new values, so its codes are written after its loop."""
+    scales = {column: f"c{column + 1} + row * BlocksOf(width)" for column in _columns_of(program, CODES)}
+    before = [f"[[maybe_unused]] const Bits unit{column} = block.Unit({own});" for column, own in scales.items()]
+    staging, storing = [], []
+    for column, (_, (x, *key, stays), stream) in encoded.items():
+        operands = [*(f"v{i}" for i in key), "Vector{}" if program.nodes[stays] == NEVER else f"v{stays}"]
+        place = f"c{column} + start, {scales[column]}, position + start"
+        before.append(f"Staged<{_cpp_type(program.storage[column])}> staged{column};")
+        staging.append(f"staged{column}.Put(k, v{x}, lanes);")
+        storing.append(f"staged{column}.Store<{stream}>(block, {place}, {', '.join(operands)});")
+    return [
+        "ForEachBlock(team, width, [&](const auto block) OPTX_INLINE_LAMBDA {",
+        *before,
+        f"block.ForEachVector([&]({_VECTOR}, [[maybe_unused]] int k) OPTX_INLINE_LAMBDA {{",
+        *(*body, *staging, "});"),
+        *(*storing, "});"),
     ]
 
 
@@ -128,20 +163,23 @@ def _row(program: Program) -> list[str]:
         if node.op == "row_mean":
             lines.append(f"PowerSum<1> sum{index};")
             add = f"sum{index}.Add(FirstLanes(v{node.inputs[0]}, lanes));"
-            lines += _element_loop(program, node.inputs, [add])
+            lines += _element_loop(program, node.inputs, [add], {})
         if level == Level.ROW:
             lines.append(_define(program, index))
+    encoded = {}
     in_loop = [f"norm{k}.Add(FirstLanes(v{node}, lanes));" for k, (node, _) in enumerate(program.norms)]
     for column, result in program.writes:
         if program.per_row[column]:
             lines.append(f"team.StoreForRow(c{column} + row, v{result});")
+        elif program.storage[column] in CODES:
+            encoded[column] = program.nodes[result]
         else:
             in_loop.append(f"Store(c{column} + start + i, v{result}, lanes);")
-    return lines + _element_loop(program, program.results, in_loop)
+    return lines + _element_loop(program, program.results, in_loop, encoded)
 
 
 def _run(program: Program) -> list[str]:
-    columns, norms = enumerate(_CPP_TYPES[dtype] for dtype in program.storage), range(len(program.norms))
+    columns, norms = enumerate(map(_cpp_type, program.storage)), range(len(program.norms))
     return [
         *(f"[[maybe_unused]] auto* const c{c} = static_cast<{kind}*>(columns[{c}]);" for c, kind in columns),
         *(f"const Vector v{index} = Broadcast(uniforms[{i}]);" for i, index in enumerate(program.hoisted)),

@@ -63,8 +63,9 @@ class AdaBound(Adam):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
-            final_learning_rate: Any = 0.1, gamma: Any = 0.001, base_learning_rate: Any = None,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            bias_correction: bool = True, final_learning_rate: Any = 0.1, gamma: Any = 0.001,
+            base_learning_rate: Any = None,
         ) -> None: ...
         # fmt: on
 
@@ -86,8 +87,9 @@ class AMSBound(AdaBound):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, epsilon_mode: str = "outside", bias_correction: bool = True,
-            final_learning_rate: Any = 0.1, gamma: Any = 0.001, base_learning_rate: Any = None,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            bias_correction: bool = True, final_learning_rate: Any = 0.1, gamma: Any = 0.001,
+            base_learning_rate: Any = None,
         ) -> None: ...
         # fmt: on
 

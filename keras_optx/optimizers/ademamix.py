@@ -27,7 +27,7 @@ class AdEMAMix(Optimizer):
     Reference: Pagliardini et al., 2024, "The AdEMAMix optimizer: better, faster, older".
     """
 
-    slots = (Slot("momentum"), Slot("velocity"), Slot("slow_momentum"))
+    slots = (Slot("momentum"), Slot("velocity"), Slot("slow_momentum", holds="sum"))
     positional = ("beta_1", "beta_2", "beta_3", "alpha", "epsilon")
     beta_1 = Number("[0, 1)", default=0.9)
     beta_2 = Number("[0, 1)", default=0.999)
@@ -53,6 +53,6 @@ class AdEMAMix(Optimizer):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False,
         ) -> None: ...
         # fmt: on

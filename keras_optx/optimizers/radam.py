@@ -65,7 +65,7 @@ class RAdam(Optimizer):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, sma_threshold: Any = 4.0,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, sma_threshold: Any = 4.0,
         ) -> None: ...
         # fmt: on
 
@@ -105,6 +105,7 @@ class AdaBelief(RAdam):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, sma_threshold: Any = 4.0, rectify: bool = False,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, sma_threshold: Any = 4.0,
+            rectify: bool = False,
         ) -> None: ...
         # fmt: on

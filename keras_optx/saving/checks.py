@@ -11,11 +11,13 @@ from typing import Any, NoReturn
 import numpy as np
 from keras.backend import standardize_dtype
 
+from keras_optx.ir.codes import SCALES
 from keras_optx.ir.slots import COUNT, SlotSpec
 from keras_optx.settings.hyperparameters import as_float
-from keras_optx.state import blocks
+from keras_optx.state import blocks, conversion
+from keras_optx.state.entry import Entry, Needs
 from keras_optx.state.slots import ACCUMULATOR, PENDING, TOUCHED
-from keras_optx.state.store import TALLIES, Entry, Needs
+from keras_optx.state.store import TALLIES
 
 State = Mapping[str, Any]
 
@@ -172,14 +174,18 @@ def check_variable(saved: State, entry: Entry, needs: Needs, counters: Collectio
     """A frozen variable's record need not be whole, since the settings may have changed while it was parked."""
     # State from before the first `accumulate` has no accumulators, which is to say empty ones.
     optional = {ACCUMULATOR.name, TOUCHED.name} if PENDING in counters else set()
-    names = {spec.name for spec in needs.slots}
-    if is_whole and not names - optional <= saved["slots"].keys() <= names:
+    specs = [spec for spec in needs.slots if spec.dtype != SCALES]
+    names, forms = {spec.name for spec in specs}, [conversion.saved_form(s.name, saved["slots"]) for s in specs]
+    scales = [form.scales for form in forms if form.is_coded and form.name in saved["slots"]]
+    if is_whole and not names - optional <= saved["slots"].keys() - {spec.name for spec in scales} <= names:
         raise ValueError(
             f"The saved state has the slots {sorted(saved['slots'])} for variable '{entry.name}', "
             f"and this optimizer has {sorted(names)}."
         )
-    for spec in needs.slots:
-        check_array(saved["slots"].get(spec.name), entry.shape_of(spec), f"`{spec.name}` of '{entry.name}'")
+    for spec in [*specs, *scales]:
+        array, by_rows = saved["slots"].get(spec.name), entry.shape_of(spec._replace(blocks_by_rows=True))
+        shape = by_rows if np.shape(array) == by_rows else entry.shape_of(spec)
+        check_array(array, shape, f"`{spec.name}` of '{entry.name}'")
     for spec in counters:
         is_required = is_whole and spec in needs.counters and not spec.optional
         count = saved["counts"].get(spec.name, None if is_required else 0)

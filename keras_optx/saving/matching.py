@@ -13,7 +13,8 @@ from keras_optx.saving import checks
 from keras_optx.saving.checks import State
 from keras_optx.saving.records import Record
 from keras_optx.settings.selection import Candidates
-from keras_optx.state.store import Entry, Store
+from keras_optx.state.entry import Entry
+from keras_optx.state.store import Store
 
 
 class Parked(NamedTuple):

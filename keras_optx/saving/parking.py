@@ -12,8 +12,8 @@ from keras_optx.saving import checks, records
 from keras_optx.saving.matching import Parked
 from keras_optx.saving.records import Record
 from keras_optx.settings.selection import Candidates
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import NOISE_STREAM
-from keras_optx.state.store import Entry
 
 
 class Parking:

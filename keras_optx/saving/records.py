@@ -7,9 +7,11 @@ import numpy as np
 
 from keras_optx.backends import Variable, backend
 from keras_optx.engine.engine import Engine
+from keras_optx.ir.codes import SCALES
+from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings.selection import Candidates
-from keras_optx.state import blocks
-from keras_optx.state.store import Entry
+from keras_optx.state import blocks, conversion
+from keras_optx.state.entry import Entry
 
 Record = Mapping[str, Any]
 AFRESH: Record = {"counts": {}, "slots": {}}
@@ -27,7 +29,7 @@ def take(
             "shape": list(entry.shape),
             "dtype": entry.dtype,
             "counts": {name: values[i] for name, values in counts.items()},
-            "slots": {spec.name: read(entry.slots[spec]) for spec in entry.needs.slots},
+            "slots": {spec.name: read(entry.whole(spec)) for spec in entry.needs.slots},
         }
         for i, entry in enumerate(entries)
     ]
@@ -45,12 +47,26 @@ def write(engine: Engine, records: Mapping[Entry, Record]) -> None:
         in_use = spec in store.counters_in_use
         store.counts(spec, records).set([r["counts"].get(spec.name, start) if in_use else start for r, start in starts])
     for entry, record in records.items():
-        for spec, slot in entry.slots.items():
+        for spec in (spec for spec in entry.slots if spec.dtype != SCALES):
             if spec.name not in record["slots"] or spec not in entry.needs.slots:
-                start = engine.roster.start_of(entry, spec)
-                blocks.assign(slot, start if spec.copies_weight else np.broadcast_to(start, entry.shape_of(spec)))
+                _assign(entry, spec, _first_values(entry, spec, engine.roster.start_of(entry, spec)))
             elif record["slots"][spec.name] is not None:
-                blocks.assign(slot, record["slots"][spec.name])
+                write_slot(entry, spec, record["slots"])
+
+
+def write_slot(entry: Entry, spec: SlotSpec, arrays: Mapping[str, Any]) -> None:
+    _assign(entry, spec, conversion.converted(spec, entry.shape, arrays))
+
+
+def _first_values(entry: Entry, spec: SlotSpec, start: float | Variable) -> list[Any]:
+    if spec.copies_weight:
+        return [start]
+    return list(map(np.broadcast_to, conversion.filled(spec, start), map(entry.shape_of, spec.parts)))
+
+
+def _assign(entry: Entry, spec: SlotSpec, values: Sequence[Any]) -> None:
+    for part, value in zip(spec.parts, values, strict=True):
+        blocks.assign(entry.whole(part), value)
 
 
 def map_slots(record: Record, function: Callable[[Any], Any]) -> dict[str, Any]:

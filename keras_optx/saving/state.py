@@ -17,13 +17,14 @@ from keras_optx.saving.parking import Parking
 from keras_optx.settings import DEFAULT, FALL_BACK, Key, hyperparameters
 from keras_optx.settings.selection import Candidates
 from keras_optx.state import blocks
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import UPDATES
-from keras_optx.state.store import TALLIES, Entry
+from keras_optx.state.store import TALLIES
 
 FORMAT_VERSION = 1
 
 # These belong to the code around the optimizer, which sets them again.
-_NOT_RESTORED = ("loss_scale_factor", "track_grad_norm", "manual_accumulation")
+_NOT_RESTORED = ("loss_scale_factor", "track_grad_norm", "manual_accumulation", "shard_state")
 _OF_VARIABLES = ("variables", "frozen", "model", "arrivals")
 
 

@@ -38,6 +38,7 @@ def adopt_state(engine: Engine, io: StateIO, stock: keras.optimizers.Optimizer) 
                 value = backend.to_numpy(theirs[position])
                 value = np.stack([value.real, value.imag], -1) if entry.is_complex else value
                 record["slots"][spec.name] = sign * value.reshape(entry.shape_of(spec))
+                record["slots"].pop(spec.scales.name, None)
         if TOUCHED.name in record["slots"]:
             record["slots"][TOUCHED.name] = np.ones(record["shape"][:1])
     if len(positions) < len(store.entries):

@@ -48,12 +48,15 @@ class Blocks:
         return np.concatenate(list(self), dtype=dtype)
 
 
+def as_array(value: Any) -> np.ndarray:
+    return backend.to_numpy(value) if backend.is_variable(value) else np.asarray(value)
+
+
 def assign(variable: Variable, value: Any) -> None:
     """`value` is anything like an array, or another variable."""
     with backend.eagerly():
         if not (isinstance(variable, Remote) and isinstance(value, Blocks | Remote)):
-            array = backend.to_numpy(value) if backend.is_variable(value) else np.asarray(value)
-            variable.assign(backend.constant(array, variable.dtype))
+            variable.assign(backend.constant(as_array(value), variable.dtype))
             return
         start = 0
         for block in value if isinstance(value, Blocks) else pieces(value):

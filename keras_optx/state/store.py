@@ -1,76 +1,21 @@
 """The optimizer's state: slots and counters for each variable, and a few numbers of its own."""
 
 import collections
-import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_optx.backends import Remote, Tensor, Variable, backend, keras_internals
-from keras_optx.ir.program import DTYPES, HALF_DTYPES
-from keras_optx.ir.slots import WEIGHT, SlotSpec, arithmetic_dtype
-from keras_optx.settings.selection import path_of
-from keras_optx.state import blocks
+from keras_optx.ir.codes import tensor_dtype
+from keras_optx.ir.slots import SlotSpec
+from keras_optx.state import blocks, conversion
 from keras_optx.state.counters import Counter, Counts
+from keras_optx.state.entry import Entry, Needs
 from keras_optx.state.table import TableVariable
 
 TALLIES = ("clipped_steps", "skipped_steps", "skipped_in_a_row")
-_PARTS_OF_COMPLEX = {"complex64": "float32", "complex128": "float64"}
-
-
-class Needs(NamedTuple):
-    """What a variable's steps use."""
-
-    slots: tuple[SlotSpec, ...] = ()  # In the order in which they are listed.
-    counters: frozenset[SlotSpec] = frozenset()
-    is_elementwise: bool = True
-
-
-@dataclasses.dataclass(eq=False)
-class Entry:
-    """A variable that the optimizer trains."""
-
-    variable: Variable
-    index: int  # In order of arrival. It never changes.
-    group: int
-    decays: bool
-    slots: dict[SlotSpec, keras.Variable] = dataclasses.field(default_factory=dict)
-    needs: Needs = dataclasses.field(default_factory=Needs)  # With today's settings.
-    options: tuple[tuple[str, Any], ...] = ()  # What the optimizer's `variable_options` says of it.
-    has_been_sparse: bool = False
-    had_model: bool = False  # Whether it has been among the weights of the optimizer's model.
-    is_set_aside: bool = False  # Since the optimizer now serves a model that does not train it.
-
-    def __post_init__(self) -> None:
-        self.name = path_of(self.variable)
-        # What a step computes on. For a complex variable that is a copy, as pairs of reals.
-        self.weight: Variable = self.variable
-        dtype = backend.dtype_of(self.variable)
-        self.is_complex = dtype in _PARTS_OF_COMPLEX
-        self.shape = (*self.variable.shape, *[2] * self.is_complex)
-        self.dtype = _PARTS_OF_COMPLEX.get(dtype, dtype)
-        self.was_trainable = self.variable.trainable
-        self.arithmetic_dtype = arithmetic_dtype(self.dtype)
-        if self.arithmetic_dtype not in DTYPES:
-            trained = ", ".join((*DTYPES, *HALF_DTYPES, *_PARTS_OF_COMPLEX))
-            raise ValueError(f"Variable '{self.name}' is {self.dtype}, and keras-optx trains {trained} variables.")
-        self.usual_gradient = None if self.is_complex else backend.form(self.shape, self.arithmetic_dtype)
-
-    @property
-    def is_listed(self) -> bool:
-        """Whether it is being trained: it has been neither frozen nor set aside."""
-        return not self.is_set_aside and (self.variable.trainable or not self.was_trainable)
-
-    def __getitem__(self, spec: SlotSpec) -> Variable:
-        return self.weight if spec == WEIGHT else self.slots[spec]
-
-    def variables(self) -> list[Variable]:
-        return [self.variable, *[self.weight] * self.is_complex, *(self.slots[spec] for spec in self.needs.slots)]
-
-    def shape_of(self, spec: SlotSpec) -> tuple[int, ...]:
-        return spec.shape_for(self.shape)
 
 
 def in_listed_order(counters: Iterable[SlotSpec]) -> list[SlotSpec]:
@@ -143,8 +88,24 @@ class Store:
 
     def add_slot(self, entry: Entry, spec: SlotSpec, initial: float | Variable) -> None:
         """`initial` is a number, or a variable to copy."""
-        name = f"{entry.name.replace('/', '_').replace(':', '_')}_{spec.name}"
-        shape, dtype = entry.shape_of(spec), spec.dtype_for(entry.dtype)
+        starts = [initial] if backend.is_variable(initial) else conversion.filled(spec, initial)
+        for part, start in zip(spec.parts, starts, strict=True):
+            self._add_tensor(entry, part, start)
+
+    def convert_slot(self, entry: Entry, old: SlotSpec, new: SlotSpec) -> None:
+        if not (old.is_coded or new.is_coded):
+            return self._add_tensor(entry, new, entry.slots.pop(old))
+        held = {part.name: entry.slots.pop(part) for part in old.parts}
+        self.add_slot(entry, new, 0.0)
+        if backend.holds_share(entry.owner):
+            for part, value in zip(new.parts, conversion.converted(new, entry.shape, held), strict=True):
+                blocks.assign(entry.slots[part], value)
+
+    def _add_tensor(self, entry: Entry, spec: SlotSpec, initial: float | Variable) -> None:
+        name = f"{entry.name}_{spec.name}".replace("/", "_").replace(":", "_")
+        shape, dtype = entry.shape_of(spec), tensor_dtype(spec.dtype_for(entry.dtype))
+        if not backend.holds_share(entry.owner):
+            shape, initial = (0,), 0.0
         is_copy = backend.is_variable(initial)
         if isinstance(entry.variable, Remote):
             with backend.beside(self._home):
@@ -158,14 +119,14 @@ class Store:
             return backend.cast(backend.read(initial), dtype) * 1 if is_copy else backend.full(shape, initial, dtype)
 
         # Read or saved, such a slot gives the sum over the replicas.
-        is_apart = spec.per_replica and backend.is_mirrored(entry.variable)
+        is_apart = spec.per_replica and entry.accumulates_apart
         entry.slots[spec] = self._new_variable(
             name,
             shape,
             dtype,
             initializer=start if is_copy or initial else "zeros",
-            beside=backend.beside(entry.variable, is_copy),
-            **keras_internals.layout_like(entry.variable if spec.without_axis is None else None, len(shape)),
+            beside=backend.beside(entry.variable, is_copy, entry.owner),
+            **backend.slot_layout(entry.variable if spec.without_axis is None else None, shape, entry.is_shared_out),
             **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
         )
         if (is_copy or initial) and backend.narrows_initial_values:

@@ -9,11 +9,11 @@ from typing import Any
 from keras_optx.ir import expression as e
 from keras_optx.ir import tracer
 from keras_optx.ir.expression import Hyperparameter, Norm, Operand, Value, either, where
-from keras_optx.ir.slots import WEIGHT, SlotSpec
+from keras_optx.ir.slots import WEIGHT, Holds, SlotSpec
 from keras_optx.settings.table import Rate
+from keras_optx.state.entry import Needs
 from keras_optx.state.slots import ACCUMULATOR, PENDING, TOUCHED, UPDATES
-from keras_optx.state.store import Needs
-from keras_optx.step import precision
+from keras_optx.step import contents, precision
 from keras_optx.step.passes import MOST_REMEMBERED
 from keras_optx.step.pipeline import Pipeline, Place
 from keras_optx.step.rule import Hyperparameters, Slots, first_copy, returned, tracing, unless
@@ -60,7 +60,10 @@ class Formulas:
         counters = frozenset(slot for slot in used if slot.per_variable)
         order = [*self._pipeline.slot_names(), ACCUMULATOR.name, TOUCHED.name]
         slots = sorted(used - counters, key=lambda slot: ((*order, slot.name).index(slot.name), slot.name))
-        return Needs(tuple(slots), counters, all(value.op != "function" for value in values))
+        operations = {value.op for value in values}
+        works_by_rows = "row_mean" in operations or any(slot.per_row for slot in slots)
+        parts = tuple(part for slot in slots for part in slot.parts)
+        return Needs(parts, counters, "function" not in operations, works_by_rows)
 
     def update(self, variant: Variant, source: Source) -> Formula:
         if (variant, source) not in self._updates:
@@ -75,7 +78,8 @@ class Formulas:
     def _trace_update(self, variant: Variant, source: Source) -> Formula:
         label = self._labels.setdefault(variant, f"variant_{len(self._labels)}")
         hyperparameters = _hyperparameters(variant, self._numbers)
-        update = _Update(self._pipeline, variant, hyperparameters, label, is_lazy(variant, source))
+        holds = self._contents(variant) if variant.option("slot_dtype") == "8bit" else {}
+        update = _Update(self._pipeline, variant, hyperparameters, label, is_lazy(variant, source), holds)
         formula, raw = update.formula, _raw_gradient(variant, source)
         g = update.inspect(raw, idle=e.stored(PENDING) == 0 if source is Source.SUMMED else _absent(variant))
         if variant.overwritten:
@@ -90,11 +94,20 @@ class Formulas:
             formula.touched_rows_only |= variant.sparse and source is Source.GIVEN and self._leaves_other_rows(variant)
         return formula
 
+    def _contents(self, variant: Variant) -> Mapping[str, Holds]:
+        """The same for all the variants that one variable may have."""
+        plain = dataclasses.replace(_at_full_precision(variant), sparse=False, half_gradient=False, may_be_absent=False)
+        return contents.of_slots(self.update(plain, Source.GIVEN))
+
     def _leaves_other_rows(self, variant: Variant) -> bool:
         """Whether rows without a gradient stay as they are. Roundings would hide it, so this asks at full precision."""
-        full = self.update(dataclasses.replace(variant.with_options(slot_dtype=None), dtype="float32"), Source.GIVEN)
+        full = self.update(_at_full_precision(variant), Source.GIVEN)
         norms = [norm for norm, _ in tracer.norms_by_depth(full.results())]
         return tracer.trace("float32", full.writes, norms).program.idle_without_gradient
+
+
+def _at_full_precision(variant: Variant) -> Variant:
+    return dataclasses.replace(variant.with_options(slot_dtype=None), dtype="float32", blocks_by_rows=False)
 
 
 @functools.lru_cache(MOST_REMEMBERED)
@@ -136,8 +149,15 @@ class _Update:
     """One variant's way through the stages."""
 
     def __init__(
-        self, pipeline: Pipeline, variant: Variant, hyperparameters: Mapping[str, Any], label: str, is_lazy: bool
+        self,
+        pipeline: Pipeline,
+        variant: Variant,
+        hyperparameters: Mapping[str, Any],
+        label: str,
+        is_lazy: bool,
+        holds: Mapping[str, Holds],
     ) -> None:
+        self._holds = holds
         self._pipeline = pipeline
         self._variant = variant
         self._hyperparameters = hyperparameters
@@ -202,7 +222,8 @@ class _Update:
         return Slots(self._as_stored(slots), writes, self.still, e.stored(UPDATES), self._to_copy)
 
     def _as_stored(self, slots: Mapping[str, SlotSpec]) -> dict[str, SlotSpec]:
-        return {name: slot.stored_as(self._variant.option("slot_dtype")) for name, slot in slots.items()}
+        dtype, by_rows = self._variant.option("slot_dtype"), self._variant.blocks_by_rows
+        return {name: s.stored_as(dtype, self._holds.get(s.name, Holds.SUM), by_rows) for name, s in slots.items()}
 
     def _seen_by(self, place: Place[Any]) -> Hyperparameters:
         if place.arguments is None:

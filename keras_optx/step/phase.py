@@ -8,8 +8,8 @@ from keras_optx.backends import Tensor, backend
 from keras_optx.ir import tracer
 from keras_optx.ir.expression import Norm, Value
 from keras_optx.lowering import Job, Lowering, Runner, evaluate_uniform
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import UPDATES
-from keras_optx.state.store import Entry
 from keras_optx.step.passes import Sweep, Work, passes_for
 from keras_optx.step.scalars import Lineup, Scalars, Sources
 
@@ -31,7 +31,8 @@ class Phase:
         def lowered(sweep: Sweep) -> _Call:
             batch, span = batches[sweep.work], spans[sweep.work]
             columns = [[entry[spec] for spec in sweep.traced.columns] for entry in batch.values()]
-            job = Job(sweep.traced.program, columns, sweep.visit, sweep.mark_column, span[0])
+            owners = {i: entry.owner for i, entry in enumerate(batch.values()) if entry.owner is not None}
+            job = Job(sweep.traced.program, columns, sweep.visit, sweep.mark_column, span[0], owners)
             return _Call(span, list(batch), sweep.traced, lowering.lower(job))
 
         self._sources = sources

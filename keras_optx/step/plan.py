@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from keras_optx.backends import Copies, Tensor, Variable, backend
 from keras_optx.lowering import Lowering, Target
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import ACCUMULATOR, TOUCHED, UPDATES
-from keras_optx.state.store import Entry
 from keras_optx.step.formulas import Formulas, Source, accumulate, adopt_sum, clear, is_lazy
 from keras_optx.step.passes import Work
 from keras_optx.step.phase import Phase
@@ -72,7 +72,7 @@ class Plan:
         self._apart = [
             Member(entry, dataclasses.replace(variant, sparse=entry.has_been_sparse))
             for entry, variant in (members if sums_apart and backend.replica_count() > 1 else ())
-            if backend.is_mirrored(entry.variable)
+            if entry.accumulates_apart
         ]
         self._adopt_sums = phase(self._apart, adopt_sum, given=True)
         self._variables = variables
@@ -85,7 +85,7 @@ class Plan:
 
     def admit(self, gradients: list[Any], scheduled: Sequence[Tensor]) -> list[Any] | None:
         """What `run` may be given in place of these gradients, or `None` if its lowering cannot take the step."""
-        return self.lowering.admit(gradients, scheduled, self._variables)
+        return self.lowering.admit(gradients, self._targets[: len(gradients)], scheduled, self._variables)
 
     def _step(self, gradients: list[Any], scheduled: list[Tensor]) -> None:
         iterations = self._sources.iterations

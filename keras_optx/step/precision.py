@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from keras_optx.ir import expression as e
+from keras_optx.ir import tracer
 from keras_optx.ir.expression import Operand, Value
 from keras_optx.ir.program import HALF_DTYPES
-from keras_optx.ir.slots import WEIGHT, SlotSpec
+from keras_optx.ir.slots import WEIGHT, Holds, SlotSpec
 from keras_optx.state.slots import COMPENSATION, NOISE_STREAM, UPDATES
 from keras_optx.step.rule import unless
 from keras_optx.step.scalars import Fact
@@ -16,7 +17,7 @@ _FLOAT16_NORMAL, _FLOAT16_SMALLEST = 2.0**-14, 2.0**-24
 
 
 def is_narrow(variant: Variant) -> bool:
-    return variant.dtype in HALF_DTYPES or variant.option("slot_dtype") == "bfloat16"
+    return variant.dtype in HALF_DTYPES or variant.option("slot_dtype") in ("bfloat16", "8bit")
 
 
 def _compensation(variant: Variant) -> SlotSpec:
@@ -44,8 +45,21 @@ def rounded(writes: Mapping[SlotSpec, Operand], variant: Variant, still: Operand
             writes |= unless(still, {_compensation(variant): lost})
     key = e.scalar(Fact.SEED), e.stored(UPDATES), e.stored(NOISE_STREAM)
     for stream, slot in enumerate([slot for slot in writes if slot.dtype], first_stream):
-        writes[slot] = Value("dither", (e.as_value(writes[slot]), *key), stream)
+        new = e.as_value(writes[slot])
+        if slot.is_coded:
+            kept = e.sqrt(new) if slot.holds == Holds.SQUARE else new
+            writes[slot] = Value("encode", (kept, *key, e.as_value(_stays(slot, new))), stream)
+        else:
+            writes[slot] = Value("dither", (new, *key), stream)
     return writes
+
+
+def _stays(slot: SlotSpec, new: Value) -> Operand:
+    """The condition that the whole slot is written as it was. Coding it anew could change its scales."""
+    if new.op != "where" or not tracer.is_uniform(new.inputs[0]):
+        return 0.0
+    condition, *branches = new.inputs
+    return e.where(condition, *(1.0 if e.is_stored(x, slot) else _stays(slot, x) for x in branches))
 
 
 def _nearest(x: Value, dtype: str) -> Value:

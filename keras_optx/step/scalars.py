@@ -18,7 +18,8 @@ from keras_optx.lowering import norms
 from keras_optx.settings import DEFAULT
 from keras_optx.settings.table import Schedules
 from keras_optx.state.counters import Counts
-from keras_optx.state.store import Entry, Store
+from keras_optx.state.entry import Entry
+from keras_optx.state.store import Store
 
 
 class Fact(enum.Enum):

@@ -21,6 +21,7 @@ class Variant:
     sparse: bool = False
     half_gradient: bool = False  # Whether it comes in the variable's half-precision type.
     may_be_absent: bool = False  # Whether a scalar tells if its gradient is only a stand-in for `None`.
+    blocks_by_rows: bool = False  # Whether rows cut short the blocks of its one-byte slots.
 
     def option(self, name: str) -> Any:
         return dict(self.structure.options)[name]

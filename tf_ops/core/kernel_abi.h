@@ -19,10 +19,15 @@ enum class Visit {
   kMarked,  // Those whose entry in a per-row column is not zero; there is no gradient.
 };
 
-// How numbers are kept in memory. Arithmetic is in one of the first two.
-enum class Type : char { kFloat32, kFloat64, kFloat16, kBfloat16 };
+// How numbers are kept in memory. Arithmetic is in one of the first two. core/codes.h describes the last three.
+enum class Type : char { kFloat32, kFloat64, kFloat16, kBfloat16, kSigned8, kUnsigned8, kScales8 };
 
-constexpr int BytesOf(Type type) { return type == Type::kFloat64 ? 8 : type == Type::kFloat32 ? 4 : 2; }
+constexpr int kCodesPerBlock = 64;
+OPTX_INLINE int64_t BlocksOf(int64_t codes) { return (codes + kCodesPerBlock - 1) / kCodesPerBlock; }
+
+constexpr int BytesOf(Type type) {
+  return type == Type::kFloat64 ? 8 : type == Type::kFloat32 ? 4 : type >= Type::kSigned8 ? 1 : 2;
+}
 
 struct Signature {
   int element_bytes;  // Of the arithmetic, of sparse gradients and of per-row columns.
@@ -40,6 +45,10 @@ struct Signature {
   int bytes(int column) const { return BytesOf(column_types[column]); }
   bool per_row(int column) const { return per_row_columns >> column & 1; }
   bool writes(int column) const { return written_columns >> column & 1; }
+  bool holds_scales(int column) const { return column_types[column] == Type::kScales8; }
+  int64_t RowLength(int column, int64_t width) const {
+    return per_row(column) ? 1 : holds_scales(column) ? BlocksOf(width) : width;
+  }
 
   // Why the program cannot make that visit, or null.
   const char* Refusal(Visit visit, int mark_column) const {

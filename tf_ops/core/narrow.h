@@ -49,14 +49,20 @@ OPTX_INLINE Bits FinishMix(Bits x) {
 }
 OPTX_INLINE Bits Mix(Bits x) { return FinishMix((x ^ x >> 16) * kSpread); }
 
-// Stored as bfloat16, the result is `x` rounded up or down in proportion to the distance. Two streams share each
-// hash. The key is new on each step, which makes the bits fair; half a hash is then enough to tell neighbours apart.
+// Two streams share each hash. The key is new on each step, which makes the bits fair; half a hash is then enough to
+// tell neighbours apart.
 template <int kStream>
-OPTX_INLINE Floats Dither(Floats x, Floats seed, Floats step, Floats variable, uint32_t position, Bits lane) {
+OPTX_INLINE Bits Random(Floats seed, Floats step, Floats variable, uint32_t position, Bits lane) {
   const Bits key = Mix(Mix(Mix(BitsOf(seed) + kStream / 2) + BitsOf(step)) + BitsOf(variable));
-  const Bits random = FinishMix((key + lane * kSpread) + position * kSpread);
-  return FloatsOf(Nudge(x, kStream % 2 ? random >> 16 : random & 0xffff));
+  return FinishMix((key + lane * kSpread) + position * kSpread);
 }
+
+template <int kStream, int kCount>
+OPTX_INLINE Bits ShareOf(Bits random) { return kStream % 2 ? random >> (32 - kCount) : random & ((1u << kCount) - 1); }
+
+// Stored as bfloat16, the result is `x` rounded up or down in proportion to the distance.
+template <int kStream>
+OPTX_INLINE Floats Dither(Floats x, Bits random) { return FloatsOf(Nudge(x, ShareOf<kStream, 16>(random))); }
 
 }  // namespace optx
 

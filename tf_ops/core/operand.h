@@ -36,6 +36,12 @@ struct Job {
   bool sparse() const { return visit == Visit::kListed || visit == Visit::kPadded; }
   bool flat() const { return visit == Visit::kDense && !kernel->works_by_rows; }
 
+  // How many numbers a column holds, for an operand that has not been added yet.
+  int64_t Length(int column, const Operand& operand) const {
+    if (flat()) return kernel->RowLength(column, operand.rows * operand.width);
+    return operand.rows * kernel->RowLength(column, operand.width);
+  }
+
   // Where rows do not matter, each element is one, so that any tensor can be split evenly.
   void Add(Operand operand) {
     if (flat()) {

@@ -7,6 +7,7 @@ typedef long long int64_t;
 typedef unsigned long long uint64_t;
 typedef unsigned int uint32_t;
 typedef unsigned short uint16_t;
+typedef unsigned char uint8_t;
 #define OPTX_INLINE __device__ __forceinline__
 #define OPTX_INLINE_LAMBDA
 #define OPTX_MATH(function) ::function

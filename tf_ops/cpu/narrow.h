@@ -11,6 +11,13 @@ OPTX_INLINE Bits BitsOf(Floats x) { return (Bits)x; }
 OPTX_INLINE Floats FloatsOf(Bits x) { return (Floats)x; }
 OPTX_INLINE Bits OnesUnlessNan(Floats x) { return (Bits)(x == x); }
 
+OPTX_INLINE Bits LaneNumbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Bits numbers;
+  __builtin_memcpy(&numbers, kNumbers, sizeof numbers);
+  return numbers;
+}
+
 }  // namespace optx
 
 #include "core/narrow.h"
@@ -38,7 +45,14 @@ OPTX_INLINE void Store(Narrow* to, Vector x, int lanes) {
   }
 }
 
-#ifdef __AVX2__
+#ifdef OPTX_AVX512
+OPTX_INLINE Vector Load(const Bfloat16* from, int lanes) {
+  if (lanes != kLanes) return Load<Bfloat16>(from, lanes);
+  Bits stored;
+  asm("vpmovzxwd %1, %0" : "=v"(stored) : "m"(*reinterpret_cast<const Bfloat16(*)[kLanes]>(from)));
+  return Bfloat16::Widen(stored);
+}
+#elif defined(__AVX2__)
 // Compilers make five instructions of each of these, which is enough to leave Adam short of the memory's speed.
 typedef char Bytes __attribute__((vector_size(32)));
 typedef long long Quarters __attribute__((vector_size(32)));
@@ -66,12 +80,7 @@ OPTX_INLINE Vector round(Vector x) { return Round<kDropped>(x); }
 
 template <int kStream>
 OPTX_INLINE Vector dither(Vector x, Vector seed, Vector step, Vector variable, int64_t position) {
-#ifdef __AVX__
-  const Bits lane_numbers = {0, 1, 2, 3, 4, 5, 6, 7};
-#else
-  const Bits lane_numbers = {0, 1, 2, 3};
-#endif
-  return Dither<kStream>(x, seed, step, variable, position, lane_numbers);
+  return Dither<kStream>(x, Random<kStream>(seed, step, variable, position, LaneNumbers()));
 }
 
 }  // namespace op

@@ -15,8 +15,8 @@ namespace optx {
 class CpuPass {
  public:
   explicit CpuPass(const Job& job)
-      : kernel_(*job.kernel), visit_(job.visit), mark_column_(job.mark_column), operands_(job.operands),
-        uniforms_(operands_.size() * kernel_.uniform_count) {
+      : kernel_(*job.kernel), visit_(job.visit), mark_column_(job.mark_column), is_flat_(job.flat()),
+        operands_(job.operands), uniforms_(operands_.size() * kernel_.uniform_count) {
     double scalars[kMaxScalars];
     for (size_t i = 0; i < operands_.size(); ++i) {
       for (size_t s = 0; s < job.scalars.size(); ++s) {
@@ -97,7 +97,7 @@ class CpuPass {
   int64_t RowBytes(const Operand& operand) const { return operand.width * BytesOf(kernel_.gradient_type); }
 
   int64_t RowBytes(const Operand& operand, int column) const {
-    return kernel_.bytes(column) * (kernel_.per_row(column) ? 1 : operand.width);
+    return kernel_.bytes(column) * kernel_.RowLength(column, operand.width);
   }
 
   static int64_t PaddedBlockRows(const Operand& operand) {
@@ -105,6 +105,7 @@ class CpuPass {
   }
 
   char* RowOf(const Operand& operand, int column, int64_t row) const {
+    if (is_flat_ && kernel_.holds_scales(column)) return operand.columns[column] + row / kCodesPerBlock;
     return operand.columns[column] + row * RowBytes(operand, column);
   }
 
@@ -190,6 +191,7 @@ class CpuPass {
   const Kernel& kernel_;
   const Visit visit_;
   const int mark_column_;
+  const bool is_flat_;
   const std::vector<Operand>& operands_;
   std::vector<double> uniforms_;  // Room for either element type.
   std::vector<Task> tasks_;

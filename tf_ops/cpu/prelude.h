@@ -7,7 +7,11 @@
 
 namespace optx {
 
-#ifdef __AVX__
+// Wider vectors only help a kernel that is bound by its arithmetic, as those that round are.
+#if defined(OPTX_ROUNDS) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
+#define OPTX_AVX512
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX__)
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
@@ -56,10 +60,16 @@ OPTX_INLINE Vector EachLane(Vector x, Vector y, Function function) {
 OPTX_INLINE Vector Select(Mask test, Vector a, Vector b) { return test ? a : b; }
 OPTX_INLINE Vector Truth(Mask test) { return Select(test, Broadcast(1), Vector{}); }
 OPTX_INLINE Vector abs(Vector x) { return (Vector)((Mask)x & ~(Mask)Broadcast(-0.0)); }
+constexpr int kUsualRounding = 4, kDownQuietly = 9;
+
 // Clang drops a processor's own built-ins as it gains general ones.
 OPTX_INLINE Vector sqrt(Vector x) {
 #if __has_builtin(__builtin_elementwise_sqrt)
   return __builtin_elementwise_sqrt(x);
+#elif defined(OPTX_AVX512) && defined(__clang__)
+  return __builtin_ia32_sqrtps512(x, kUsualRounding);
+#elif defined(OPTX_AVX512)
+  return __builtin_ia32_sqrtps512_mask(x, x, -1, kUsualRounding);
 #elif defined(__AVX__)
   return [](auto lanes) {
     if constexpr (sizeof(lanes[0]) == 4) return __builtin_ia32_sqrtps256(lanes);
@@ -72,9 +82,10 @@ OPTX_INLINE Vector sqrt(Vector x) {
 OPTX_INLINE Vector floor(Vector x) {
 #if __has_builtin(__builtin_elementwise_floor)
   return __builtin_elementwise_floor(x);
+#elif defined(OPTX_AVX512)
+  return __builtin_ia32_rndscaleps_mask(x, kDownQuietly, x, -1, kUsualRounding);
 #elif defined(__AVX__)
   return [](auto lanes) {
-    constexpr int kDownQuietly = 9;
     if constexpr (sizeof(lanes[0]) == 4) return __builtin_ia32_roundps256(lanes, kDownQuietly);
     else return __builtin_ia32_roundpd256(lanes, kDownQuietly);
   }(x);
@@ -104,7 +115,10 @@ class PowerSum {
  private:
   template <int kFirst>
   static OPTX_INLINE Doubles Widen(Vector x) {
-#ifdef __AVX__
+#ifdef OPTX_AVX512
+    return Doubles{x[kFirst],     x[kFirst + 1], x[kFirst + 2], x[kFirst + 3],
+                   x[kFirst + 4], x[kFirst + 5], x[kFirst + 6], x[kFirst + 7]};
+#elif defined(__AVX__)
     return Doubles{x[kFirst], x[kFirst + 1], x[kFirst + 2], x[kFirst + 3]};
 #else
     return Doubles{x[kFirst], x[kFirst + 1]};

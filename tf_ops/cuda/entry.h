@@ -10,7 +10,9 @@ constexpr int kScalarCount = Program::kSignature.scalar_count;
 constexpr int kUniformCount = Program::kSignature.uniform_count;
 constexpr int kNormCount = Program::kSignature.norm_count;
 constexpr uint64_t kPerRowColumns = Program::kSignature.per_row_columns;
-constexpr uint64_t kNarrowColumns = Program::kNarrowColumns;
+constexpr uint64_t kHalfColumns = Program::kHalfColumns, kCodeColumns = Program::kCodeColumns;
+constexpr uint64_t kScaleColumns = kCodeColumns << 1;
+constexpr int kWholeUnit = kCodeColumns ? kCodesPerBlock : kLanes;
 constexpr bool kWorksByRows = Program::kSignature.works_by_rows;
 
 using Gradient = Program::Gradient;
@@ -28,8 +30,10 @@ struct Record {
   OPTX_INLINE void Run(Team team, const Gradient* gradient, int64_t row, int64_t offset, int64_t count,
                        double* norms) const {
     void* columns[kColumnCount];
+    const int64_t block = row * BlocksOf(count) + (offset - row * count) / kCodesPerBlock;
     OPTX_UNROLL for (int c = 0; c < kColumnCount; ++c) {
-      columns[c] = Column(c) + (kPerRowColumns >> c & 1 ? row : offset) * (kNarrowColumns >> c & 1 ? 2 : sizeof(Element));
+      const int bytes = (kCodeColumns | kScaleColumns) >> c & 1 ? 1 : kHalfColumns >> c & 1 ? 2 : sizeof(Element);
+      columns[c] = Column(c) + (kPerRowColumns >> c & 1 ? row : kScaleColumns >> c & 1 ? block : offset) * bytes;
     }
     const double* uniforms = reinterpret_cast<const double*>(batch.uniforms) + (batch.first + index) * kUniformCount;
     Program::Run(team, gradient, columns, reinterpret_cast<const Element*>(uniforms), offset, 1, count, norms);
@@ -114,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads) optx_flat(const Cuda
     const int64_t left = record[CudaBatch::kRows] - start, count = left < kBlockElements ? left : kBlockElements;
     uint64_t address_bits = record[CudaBatch::kGradient];
     OPTX_UNROLL for (int c = 0; c < kColumnCount; ++c) address_bits |= record[CudaBatch::kColumns + c];
-    const int64_t whole = address_bits % kVectorBytes == 0 ? count / kLanes * kLanes : 0;
+    const int64_t whole = address_bits % kVectorBytes == 0 ? count / kWholeUnit * kWholeUnit : 0;
     const Gradient* const gradient = reinterpret_cast<const Gradient*>(record[CudaBatch::kGradient]) + start;
     double norms[kNormCount + 1] = {};
     record.Run(Team<kBlockThreads, kLanes>{}, gradient, 0, start, whole, norms);

@@ -44,8 +44,8 @@ template <int kDropped>
 OPTX_INLINE Vector round(Vector x) OPTX_LANEWISE(Vector, Round<kDropped>(x.lane[i]))
 
 template <int kStream>
-OPTX_INLINE Vector dither(Vector x, Vector seed, Vector step, Vector variable, int64_t position)
-    OPTX_LANEWISE(Vector, Dither<kStream>(x.lane[i], seed.lane[0], step.lane[0], variable.lane[0], position, i))
+OPTX_INLINE Vector dither(Vector x, Vector seed, Vector step, Vector variable, int64_t position) OPTX_LANEWISE(
+    Vector, Dither<kStream>(x.lane[i], Random<kStream>(seed.lane[0], step.lane[0], variable.lane[0], position, i)))
 
 }  // namespace op
 }  // namespace optx

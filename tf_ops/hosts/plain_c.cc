@@ -93,7 +93,7 @@ OPTX_EXPORT int64_t optx_run_on_cpu(Call* call, int threads, OpenMpParallel para
     const Job job = JobOf(*call);
     for (const Operand& operand : job.operands) {
       for (int c = 0; c < job.kernel->column_count; ++c) {
-        if (job.kernel->writes(c) && !job.kernel->per_row(c)) {
+        if (job.kernel->writes(c) && !job.kernel->per_row(c) && !job.kernel->holds_scales(c)) {
           PreferHugePages(operand.columns[c], operand.rows * operand.width * job.kernel->bytes(c));
         }
       }

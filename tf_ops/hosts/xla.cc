@@ -25,7 +25,7 @@ void Require(bool condition, const char* message) {
 
 ffi::DataType DataTypeOf(Type type) {
   constexpr ffi::DataType kTypes[] = {ffi::DataType::F32, ffi::DataType::F64, ffi::DataType::F16, ffi::DataType::BF16};
-  return kTypes[static_cast<int>(type)];
+  return BytesOf(type) == 1 ? ffi::DataType::U8 : kTypes[static_cast<int>(type)];
 }
 
 // The job that a call's buffers describe. A saved module may come from anywhere, so every size is checked.
@@ -104,7 +104,7 @@ class Call {
         operand.rows = column.dimensions().size() == 0 ? 1 : column.dimensions()[0];
         operand.width = operand.rows == 0 ? 0 : column.element_count() / operand.rows;
       }
-      Require(Holds(column, DataTypeOf(kernel.column_types[c]), operand.rows, kernel.per_row(c) ? 1 : operand.width),
+      Require(Holds(column, DataTypeOf(kernel.column_types[c]), job.Length(c, operand), 1),
               "A column has another type or size than the program and its variable call for.");
       columns[c] = static_cast<char*>(column.untyped_data());
       if (!kernel.writes(c)) continue;

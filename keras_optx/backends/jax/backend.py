@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.experimental.sparse import BCOO
 
+from keras_optx.backends import keras_internals
 from keras_optx.backends.base import BITWISE, Backend
 from keras_optx.backends.jax import lookups, steps
 from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable
@@ -22,7 +24,7 @@ class JaxBackend(Backend):
     name = "jax"
     portable_name = "xla"
     native_host = "keras_optx.lowering.jax_native:JaxHost"
-    fit_is_stateless = always_compiles = hides_rows = True
+    fit_is_stateless = always_compiles = hides_rows = slices_slots = True
     functions = {name: getattr(jnp, name) for name in (*OPERATIONS, *_SHAPING) if hasattr(jnp, name)}
 
     @property
@@ -105,6 +107,33 @@ class JaxBackend(Backend):
         steps.assign(list(assigned.values()), values)
         # For a complex variable, JAX's gradient is the conjugate of the others'.
         return loss, [g.conj() if jnp.iscomplexobj(g) else g for g in gradients], variables
+
+    def shares(self, variable: Variable) -> int:
+        distribution = keras.distribution.distribution()
+        if distribution is None or distribution.device_mesh.devices.size == 1:
+            return 1
+        if not isinstance(distribution, keras.distribution.DataParallel):
+            raise NotImplementedError(
+                f"On JAX, `shard_state=True` needs Keras's `DataParallel`, and this is {type(distribution).__name__}. "
+                "Under `ModelParallel`, slots are already split as their variables are."
+            )
+        return distribution.device_mesh.shape[0]
+
+    def shards_of(self, variable: Variable) -> tuple[int, ...]:
+        return keras_internals.shards_by_layout(variable)
+
+    def slot_layout(self, variable: Variable | None, shape: tuple[int, ...], is_shared_out: bool) -> dict[str, Any]:
+        """JAX slices evenly or not at all, so a slot is sliced along the first axis that the replicas divide."""
+        if not is_shared_out:
+            return super().slot_layout(variable, shape, is_shared_out)
+        mesh, axes = keras.distribution.distribution().device_mesh, [None] * len(shape)
+        if even := [axis for axis, size in enumerate(shape) if size % mesh.shape[0] == 0]:
+            axes[even[0]] = mesh.axis_names[0]
+        return {"layout": keras.distribution.TensorLayout(axes, mesh)}
+
+    def _to_host(self, x: Tensor) -> np.ndarray:
+        is_at_hand = getattr(x, "is_fully_addressable", True) or x.is_fully_replicated
+        return super()._to_host(x) if is_at_hand else multihost_utils.process_allgather(x, tiled=True)
 
     def eagerly(self) -> AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()

@@ -199,11 +199,11 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         return [owner(resource) for resource in resources]
 
     @contextlib.contextmanager
-    def beside(self, variable: Variable, to_copy: bool = False) -> Iterator[None]:
+    def beside(self, variable: Variable, to_copy: bool = False, owner: int | None = None) -> Iterator[None]:
         # One that was made in the trace in progress gets its value when that ends, and so must its copy.
         with self.eagerly():
             must_wait = to_copy and not self.resource(variable).is_initialized()
-        with contextlib.nullcontext() if must_wait else self.eagerly(), replicas.beside(inner(variable)):
+        with contextlib.nullcontext() if must_wait else self.eagerly(), replicas.beside(inner(variable), owner):
             yield
 
     def recurring_names(self) -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 """Where TensorFlow's variables are, in terms of Keras's."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -43,19 +43,21 @@ class TensorFlowPlacement(Placement):
     def at(self, site: Hashable) -> AbstractContextManager[Any]:
         return tf.device(site) if isinstance(site, str) else contextlib.nullcontext()
 
+    def shares(self, variable: Variable) -> int:
+        return 1 if isinstance(variable, Remote) else replicas.shares(inner(variable))
+
     def once(self, action: Callable[[], Any]) -> None:
         replicas.once(action)
 
     def together(self, step: Callable[[list[Any]], None], gradients: list[Any]) -> None:
         replicas.together(step, gradients)
 
-    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], with_mirrored: bool = True) -> list[Any]:
+    def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], but: Container[int] = ()) -> list[Any]:
         results, reduced = list(gradients), []
         for i, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
-            is_mirrored = self.is_mirrored(variable)
-            if not is_mirrored and isinstance(gradient[0], Rows):
+            if not self.is_mirrored(variable) and isinstance(gradient[0], Rows):
                 results[i] = Copies([replicas.joined(gradient)])
-            elif with_mirrored or not is_mirrored:
+            elif i not in but:
                 reduced.append(i)
         for i, total in zip(reduced, replicas.summed([gradients[i] for i in reduced]), strict=True):
             results[i] = total

@@ -78,6 +78,16 @@ def copies(variable: tf.Variable) -> Sequence[tf.Variable]:
     return (internals.unwrapped(variable),)
 
 
+def shares(variable: tf.Variable) -> int:
+    strategy = internals.strategy_of(variable) or tf.distribute.get_strategy()
+    is_alone = strategy.num_replicas_in_sync == 1 and not isinstance(strategy, tf.distribute.ParameterServerStrategy)
+    if not (is_alone or isinstance(strategy, tf.distribute.MirroredStrategy)):
+        raise NotImplementedError(
+            f"On TensorFlow, `shard_state=True` needs `MirroredStrategy`, and this is {type(strategy).__name__}."
+        )
+    return len(variable.values) if is_mirrored(variable) else 1
+
+
 def _can_meet() -> bool:
     """Under XLA on GPUs each replica is compiled apart, and takes its own step."""
     return not tf.__internal__.distribute.strategy_supports_no_merge_call()
@@ -207,10 +217,11 @@ def held_once(device: str = "CPU:0") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def beside(variable: tf.Variable) -> Iterator[None]:
-    """A scope whose new variables are held as `variable` is."""
+def beside(variable: tf.Variable, owner: int | None = None) -> Iterator[None]:
+    """A scope whose new variables are held as `variable` is, or as that one copy of it."""
     with scope_of(variable):
         strategy = tf.distribute.get_strategy()
+        variable = variable if owner is None else variable.values[owner]
         is_apart = isinstance(strategy, tf.distribute.MirroredStrategy) and not is_mirrored(variable)
         with held_once(variable.device) if is_apart else strategy.extended.colocate_vars_with(variable):
             yield

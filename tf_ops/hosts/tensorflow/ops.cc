@@ -89,7 +89,7 @@ class CheckedOp : public tensorflow::OpKernel {
 tensorflow::DataType DataTypeOf(Type type) {
   constexpr tensorflow::DataType kTypes[] = {tensorflow::DT_FLOAT, tensorflow::DT_DOUBLE, tensorflow::DT_HALF,
                                              tensorflow::DT_BFLOAT16};
-  return kTypes[static_cast<int>(type)];
+  return BytesOf(type) == 1 ? tensorflow::DT_UINT8 : kTypes[static_cast<int>(type)];
 }
 
 // Whether `values` holds `count` rows of `table`.
@@ -196,7 +196,7 @@ class PassOp : public CheckedOp {
     std::vector<char*> buffers(in.handles.size());
     for (int i = 0; i < count; ++i) {
       Operand operand;
-      TF_RETURN_IF_ERROR(DescribeColumns(in, i, &operand));
+      TF_RETURN_IF_ERROR(DescribeColumns(in, job, i, &operand));
       TF_RETURN_IF_ERROR(DescribeGradient(in, i, &operand));
       for (int c = 0; c < stride; ++c) {
         if (kernel_->writes(c)) TF_RETURN_IF_ERROR(in.columns.PrepareToWrite(context, i * stride + c, device));
@@ -243,7 +243,7 @@ class PassOp : public CheckedOp {
     return absl::OkStatus();
   }
 
-  absl::Status DescribeColumns(const Inputs& in, int i, Operand* operand) const {
+  absl::Status DescribeColumns(const Inputs& in, const Job& job, int i, Operand* operand) const {
     const Tensor& weight = in.columns[i * kernel_->column_count];
     operand->rows = weight.dims() == 0 ? 1 : weight.dim_size(0);
     operand->width = operand->rows == 0 ? 0 : weight.NumElements() / operand->rows;
@@ -251,7 +251,8 @@ class PassOp : public CheckedOp {
       const Tensor& column = in.columns[i * kernel_->column_count + c];
       OPTX_REQUIRE(column.dtype() == DataTypeOf(kernel_->column_types[c]), "Column ", c, " of variable ", i, " has type ",
                    tensorflow::DataTypeString(column.dtype()), ", which is not the program's.");
-      OPTX_REQUIRE(kernel_->per_row(c) ? column.NumElements() == operand->rows : column.IsSameSize(weight),
+      const bool is_smaller = kernel_->per_row(c) || kernel_->holds_scales(c);
+      OPTX_REQUIRE(is_smaller ? column.NumElements() == job.Length(c, *operand) : column.IsSameSize(weight),
                    "Column ", c, " of variable ", i, " has shape ", column.shape().DebugString(),
                    ", but the variable has shape ", weight.shape().DebugString(), ".");
     }

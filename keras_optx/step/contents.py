@@ -1,0 +1,93 @@
+"""Tells from a formula what each slot holds, so that any rule can have one-byte slots without a word about them."""
+
+import enum
+from collections.abc import Collection, Iterator
+
+from keras_optx.ir import tracer
+from keras_optx.ir.expression import Value, as_value, is_stored
+from keras_optx.ir.slots import WEIGHT, Holds, SlotSpec
+from keras_optx.step.variant import Formula
+
+
+class _Parity(enum.Flag):
+    """What a value does if the gradients and the weights change sign. Zero does both, and most else neither."""
+
+    NEITHER = 0
+    STAYS = enum.auto()
+    FLIPS = enum.auto()
+
+
+def of_slots(formula: Formula) -> dict[str, Holds]:
+    """By name. A slot is a size if signs do not change it and it is divided by; a square if its root is taken."""
+    news = {slot: _unless_held(as_value(new)) for slot, new in (formula.writes | formula.then_on_all_rows).items()}
+    news.pop(WEIGHT, None)
+    signless: set[SlotSpec] = set()
+    while more := {slot for slot in news.keys() - signless if _Parity.STAYS in _parity(news[slot], {*signless, slot})}:
+        signless |= more
+    found = dict.fromkeys(news, Holds.SIGNED)
+    for kind, operation, position in ((Holds.SIZE, ("divide",), 1), (Holds.SQUARE, ("sqrt", "power"), 0)):
+        for value in (value for value in tracer.walk(formula.results()) if value.op in operation):
+            slots, is_difference = _sources(value.inputs[position], news)
+            if is_difference and len(slots) > 1 and slots & signless:  # As for a variance, where digits cancel.
+                found |= dict.fromkeys(slots, Holds.SUM)
+            found |= {slot: kind for slot in slots & signless if found[slot] != Holds.SUM}
+    return {slot.name: Holds.SUM if _only_adds(slot, news[slot]) else kind for slot, kind in found.items()}
+
+
+def _unless_held(new: Value) -> Value:
+    """Without the conditions on which the slot stays as it is."""
+    while new.op == "where" and new.inputs[1].op == "column" and tracer.is_uniform(new.inputs[0]):
+        new = new.inputs[2]
+    return new
+
+
+def _only_adds(slot: SlotSpec, new: Value) -> bool:
+    if new.op not in ("add", "subtract"):
+        return False
+    terms = new.inputs if is_stored(new.inputs[0], slot) else new.inputs[::-1]
+    return is_stored(terms[0], slot) and not any(is_stored(part, slot) for part in _elementwise(terms[1], ()))
+
+
+def _elementwise(root: Value, ends: Collection[int]) -> Iterator[Value]:
+    """What `root` is made of, down to norms and to the values with those ids."""
+    pending, seen = [root], set()
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen.add(id(value))
+            yield value
+            pending += value.inputs if value.op != "norm" and id(value) not in ends else ()
+
+
+def _sources(root: Value, news: dict[SlotSpec, Value]) -> tuple[set[SlotSpec], bool]:
+    """The slots that `root` is computed from, as they were or as they become, and whether elements are subtracted."""
+    by_id = {id(new): slot for slot, new in news.items()}
+    parts = list(_elementwise(root, by_id))
+    slots = {by_id.get(id(part), part.argument) for part in parts if id(part) in by_id or part.op == "column"}
+    subtracts = any(part.op == "subtract" and id(part) not in by_id and not tracer.is_uniform(part) for part in parts)
+    return slots & news.keys(), subtracts
+
+
+def _parity(root: Value, signless: Collection[SlotSpec]) -> _Parity:
+    known: dict[int, _Parity] = {}
+    for value in tracer.walk([root]):
+        known[id(value)] = _parity_of(value, [known[id(source)] for source in value.inputs], signless)
+    return known[id(root)]
+
+
+def _parity_of(value: Value, inputs: list[_Parity], signless: Collection[SlotSpec]) -> _Parity:
+    stays, flips, op = _Parity.STAYS, _Parity.FLIPS, value.op
+    if op == "constant" and value.argument == 0:
+        return stays | flips
+    if op in ("gradient", "column"):
+        return stays if value.argument in signless else flips
+    if op in ("abs", "norm") or (op == "multiply" and value.inputs[0] is value.inputs[1]):
+        return stays
+    if op in ("multiply", "divide") and all(inputs):
+        return stays if inputs[0] & inputs[1] else flips
+    if op in ("add", "subtract"):
+        return inputs[0] & inputs[1]
+    if op in ("where", "limit") and stays in inputs[0 if op == "where" else 1]:
+        return inputs[1] & inputs[2] if op == "where" else inputs[0]
+    if op in ("negative", "log", "log1p", "function") and not tracer.is_uniform(value):  # It may be below 0.
+        return inputs[0] & flips if op == "negative" else _Parity.NEITHER
+    return stays if all(stays in source for source in inputs) else _Parity.NEITHER
