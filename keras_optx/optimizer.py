@@ -420,6 +420,10 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         assert self._checkpointing
         return self._checkpointing.children(save_type)
 
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        checkpointing = vars(self).get("_checkpointing")
+        return checkpointing and checkpointing.restored_directly(name)
+
     def get_config(self) -> dict[str, Any]:
         self._engine.follow_caller()
         return {"name": self.name, **configs.of_engine(self._engine)}

@@ -175,7 +175,8 @@ def check_variable(saved: State, entry: Entry, needs: Needs, counters: Collectio
     # State from before the first `accumulate` has no accumulators, which is to say empty ones.
     optional = {ACCUMULATOR.name, TOUCHED.name} if PENDING in counters else set()
     specs = [spec for spec in needs.slots if spec.dtype != SCALES]
-    names, forms = {spec.name for spec in specs}, [conversion.saved_form(s.name, saved["slots"]) for s in specs]
+    names = {spec.name for spec in specs}
+    forms = [conversion.saved_form(name, saved["slots"].__contains__) for name in names]
     scales = [form.scales for form in forms if form.is_coded and form.name in saved["slots"]]
     if is_whole and not names - optional <= saved["slots"].keys() - {spec.name for spec in scales} <= names:
         raise ValueError(

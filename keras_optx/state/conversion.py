@@ -1,7 +1,7 @@
 """A slot from one way of storing it to another. `arrays` are a variable's saved slots, by name."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,15 @@ from keras_optx.lowering import coding
 from keras_optx.state import blocks
 
 
-def saved_form(name: str, names: Collection[str]) -> SlotSpec:
+def saved_form(name: str, is_saved: Callable[[str], bool]) -> SlotSpec:
     """The slot of that name, as far as the names that are saved with it tell how it is stored."""
     coded = (SlotSpec(name).coded(holds, by_rows=False) for holds in (Holds.SIGNED, Holds.SIZE, Holds.SQUARE))
-    return next((spec for spec in coded if spec.scales.name in names), SlotSpec(name))
+    return next((spec for spec in coded if is_saved(spec.scales.name)), SlotSpec(name))
 
 
 def converted(spec: SlotSpec, shape: tuple[int, ...], arrays: Mapping[str, Any]) -> list[Any]:
     """What to assign to each of the slot's parts, for a variable of that shape."""
-    saved = saved_form(spec.name, arrays)
+    saved = saved_form(spec.name, arrays.__contains__)
     given = [arrays[part.name] for part in saved.parts]
     if [(p.name, tuple(np.shape(arrays[p.name]))) for p in saved.parts] == [
         (p.name, p.shape_for(shape)) for p in spec.parts

@@ -91,6 +91,19 @@ def restore_deferred(trackable: Any, children: Mapping[str, Any]) -> None:
             trackable._handle_deferred_dependencies(name, child)
 
 
+def saved_layout(position: Any) -> tuple[str, tuple[int, ...]]:
+    """The type and shape of one of those."""
+    (key,) = (attribute.checkpoint_key for attribute in position.object_proto.attributes)
+    return position.checkpoint.dtype_map[key].name, tuple(position.checkpoint.shape_map[key])
+
+
+def take_saved(position: Any, on_behalf_of: Any) -> tf.Tensor:
+    """Its value. The checkpoint then counts it as restored, to that variable."""
+    position.bind_object(on_behalf_of)
+    (value,) = position.value_tensors().values()
+    return value
+
+
 def call_unchecked(function: Any, tensors: list[tf.Tensor]) -> Any:
     """The public call checks each argument again, which takes longer than a small model's step."""
     return function._call_flat(tensors, function.captured_inputs)
