@@ -90,6 +90,11 @@ def _feature(label, recipe, target):
     return Row(f"{label} / plain Adam", f"resnet50 optx:{recipe}:graph", "resnet50 optx:adam:graph", target)
 
 
+def _narrow(dtype, width, target):
+    recipe, peer = "adam" if dtype == "float32" else f"{dtype}-slots", ("PyTorch fused", f"torch:adam:-{width}", target)
+    return _rows(f"Adam with {dtype} slots, bert{width}", "bert", f"optx:{recipe}:torch{width}", peer)
+
+
 def _catalogue(traffic, names):
     """`traffic` is the number of slots, and of tensors that a norm reads first."""
     rows = []
@@ -161,15 +166,21 @@ SUITES = {
             for name in ("Adafactor", "Muon")
         ),
     ],
-    "rules": [
-        _rows("a user's Adam, resnet50", "resnet50", "optx:own:graph", ("ours", "optx:adam:graph", 1 / 1.05)),
+    "rules": [_rows("a user's Adam, resnet50", "resnet50", "optx:own:graph", ("ours", "optx:adam:graph", 1 / 1.05))],
+    "bytes": [
+        [*_narrow("bfloat16", "", 1.3), *_narrow("8bit", "", 1.25), *_narrow("float32", "", None)],
+        [*_narrow("bfloat16", ":avx2", 1.3), *_narrow("8bit", ":avx2", 1.0)],
         _rows(
-            "Adam with bfloat16 slots, bert",
-            "bert",
-            "optx:bfloat16-slots:graph",
-            ("PyTorch fused", "torch:adam:-", 1.25),
-            ("float32 slots", "optx:adam:graph"),
+            "Adam with 8bit slots, resnet50",
+            "resnet50",
+            "optx:8bit-slots:torch",
+            ("bitsandbytes", "peer:bitsandbytes.optim.Adam8bit:-"),
+            ("torchao", "peer:torchao.optim.Adam8bit:-"),
         ),
+        [
+            Row(f"{recipe} / SparseAdam", f"sparse optx:{recipe}:torch", "sparse torch:lazy:-", 12.0)
+            for recipe in ("lazy", "lazy-bfloat16", "lazy-8bit")
+        ],
     ],
     "mirrored": [
         _rows("Adam, resnet50, 2 replicas", "resnet50", "optx:adam:mirrored", ("Keras", "keras:adam:mirrored", 1.5))

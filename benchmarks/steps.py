@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import pkgutil
 import sys
 
 import numpy as np
@@ -63,6 +64,16 @@ def torch_step(workload, recipe):
         torch._foreach_lerp_(averages, weights, 0.01)
 
     return full_step
+
+
+def peer_step(workload, recipe):
+    """An optimizer for PyTorch from another package, by its dotted name."""
+    import torch
+
+    weights = [torch.nn.Parameter(torch.from_numpy(_normal(shape))) for shape in SHAPES[workload]]
+    for weight in weights:
+        weight.grad = torch.from_numpy(_normal(weight.shape))
+    return pkgutil.resolve_name(recipe)(weights, lr=1e-3).step
 
 
 def optax_step(workload, recipe):
@@ -140,6 +151,10 @@ def _optimizer(library, recipe, variables):
         "full": lambda: module.AdamW(global_clipnorm=1.0, use_ema=True),
         "lazy": keras_optx.LazyAdam,
         "bfloat16-slots": lambda: module.Adam(slot_dtype="bfloat16"),
+        "8bit-slots": lambda: module.Adam(slot_dtype="8bit"),
+        "lazy-bfloat16": lambda: module.LazyAdam(slot_dtype="bfloat16"),
+        "lazy-8bit": lambda: module.LazyAdam(slot_dtype="8bit"),
+        "shared-out": lambda: module.Adam(shard_state=True),
         "own": _own_adam,
         "Momentum": lambda: module.SGD(momentum=0.9),
         "Lookahead": lambda: module.Lookahead(module.Adam()),

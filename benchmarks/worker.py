@@ -1,4 +1,4 @@
-"""One contestant in a process of its own: `worker.py WORKLOAD LIBRARY:RECIPE:MODE`.
+"""One contestant in a process of its own: `worker.py WORKLOAD LIBRARY:RECIPE:MODE[:avx2]`.
 
 It answers each line on its input with the times of a short burst of steps, so that contestants can take turns.
 """
@@ -24,7 +24,9 @@ def _timed(function, repeats=1):
 
 
 def main(workload, contestant):
-    library, recipe, mode = contestant.split(":")
+    library, recipe, mode, *avx2 = contestant.split(":")
+    if avx2:
+        os.environ.update(CXX="g++ -mno-avx512f", ATEN_CPU_CAPABILITY="avx2")
     os.environ.update(KERAS_BACKEND=mode if mode in ("jax", "torch") else "tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
     os.environ["KERAS_OPTX_LOWERING"] = "native"
     # On a GPU the host runs ahead, as it does in training, and the slower of the two sets the time.
@@ -32,7 +34,7 @@ def main(workload, contestant):
     steps_per_call = 1
     if workload.startswith("fit"):
         step, steps_per_call = steps.fit_epoch(workload, recipe, library, mode)
-    elif library in ("torch", "optax"):
+    elif library in ("torch", "optax", "peer"):
         step = getattr(steps, f"{library}_step")(workload, recipe)
     elif mode == "mirrored":
         step = steps.mirrored_step(workload, recipe, library)

@@ -88,7 +88,8 @@ def Slot(
         per: Whether it has a number for each `"element"`, each `"row"` or the whole `"variable"`.
         without_axis: An axis along which it has one entry, like `mean(g, axis)`. Such a rule is not elementwise.
         holds: For `slot_dtype="8bit"`, whether its numbers are `"signed"`; a `"size"`, which is never negative; the
-            `"square"` of one; or a `"sum"` whose changes are too fine for a byte. By default the rule's formula tells.
+            `"square"` of one; a `"sum"` whose changes are too fine for a byte; or have to be `"exact"`. By default
+            the rule's formula tells.
     """
     if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or keyword.iskeyword(name):
         raise ValueError(f"Argument `name` must be an identifier that starts with a letter. Received: name={name!r}")

@@ -18,6 +18,7 @@ from helpers import Sparse, apply, variable
 import keras_optx as ox
 from keras_optx import lowering
 from keras_optx.backends import Rows, backend
+from keras_optx.ir import codes
 from keras_optx.ir.program import OPERATIONS, Program
 from keras_optx.step import phase
 
@@ -72,6 +73,7 @@ def _sample_programs():
     try:
         case = table.Case("Adagrad", {"rowwise": True, "clipnorm": 1.0, "slot_dtype": "bfloat16", "lazy": True})
         table.train(case, weights, gradients, ["float16", "float32"])
+        table.train(table.Case("LazyAdam", {"slot_dtype": "8bit"}), weights, gradients, ["float32"] * 2)
     finally:
         phase.Job = job
     return found
@@ -79,10 +81,16 @@ def _sample_programs():
 
 def run_natively(program, rng):
     rows, width = rng.randrange(1, 6), rng.randrange(1, 20)
-    shapes = [(rows,) if per_row else (rows, width) for per_row in program.per_row]
-    columns = [variable(np.ones(shape), dtype) for shape, dtype in zip(shapes, program.storage, strict=True)]
+    scales = codes.scales_shape((rows, width), program.works_by_rows)
+    columns = [
+        variable(
+            np.ones(scales if kind == codes.SCALES else rows if per_row else (rows, width)), codes.tensor_dtype(kind)
+        )
+        for per_row, kind in zip(program.per_row, program.storage, strict=True)
+    ]
+    takes_rows = program.works_by_rows or codes.SCALES not in program.storage
     gradient, visit = backend.constant(np.ones((rows, width)), program.gradient_dtype), lowering.Visit.DENSE
-    if program.reads_gradient and program.gradient_dtype == program.dtype and rng.random() < 0.5:
+    if takes_rows and program.reads_gradient and program.gradient_dtype == program.dtype and rng.random() < 0.5:
         gradient = Rows(backend.constant([rng.randrange(rows) for _ in range(rows)], "int64"), gradient)
         visit = rng.choice([lowering.Visit.LISTED, lowering.Visit.PADDED])
 
@@ -101,7 +109,7 @@ def run_natively(program, rng):
 def programs(seed, count, most_run=math.inf):
     """Returns how many were accepted. Up to `most_run` of those are compiled and run."""
     rng, samples, accepted = random.Random(seed), _sample_programs(), set()
-    words = [*OPERATIONS, "gradient", "column", "scalar", "constant", "function"]
+    words = [*OPERATIONS, "gradient", "column", "scalar", "constant", "function", *codes.CODES, codes.SCALES]
     for _ in range(count):
         text = _as_text(mutated(rng.choice(samples), rng, words), rng)
         try:
@@ -131,7 +139,7 @@ class Saved:
 
     def new(self):
         variables = [variable(np.ones((3, 2))), variable(1.0, "bfloat16")]
-        groups, guards = [ox.Group(variables[0], lazy=True)], [ox.guards.ClipMoment()]
+        groups, guards = [ox.Group(variables[0], lazy=True, slot_dtype="8bit")], [ox.guards.ClipMoment()]
         return variables, ox.NovoGrad(0.1, gradient_accumulation_steps=2, groups=groups, guards=guards)
 
     def step(self, optimizer, variables=None):

@@ -124,6 +124,11 @@ class TorchBackend(Backend):
     def shards_of(self, variable: Variable) -> tuple[int, ...]:
         return torch_parallel.shards_of(variable.value)
 
+    def slot_layout(self, variable: Variable | None, shape: tuple[int, ...], is_shared_out: bool) -> dict[str, Any]:
+        if variable is not None and torch_parallel.is_split(variable.value):
+            return {"layout": torch_parallel.layout_like(variable.value, len(shape))}
+        return super().slot_layout(variable, shape, is_shared_out)
+
     def can_look_up(self, table: Variable) -> bool:
         if torch.compiler.is_compiling() or keras_internals.is_model_parallel():
             return False

@@ -1,5 +1,6 @@
 """PyTorch's processes: gradients under `DistributedDataParallel`, slots that one of them owns, and `DTensor`s."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -125,6 +126,12 @@ def shards_of(x: Tensor) -> tuple[int, ...]:
         if placement.is_shard():
             counts[placement.dim] *= x.device_mesh.size(axis)
     return tuple(counts)
+
+
+def layout_like(x: Tensor, rank: int) -> Any:
+    """What Keras takes for a layout, split as the first `rank` axes of `x` are. Keras may not have split `x` itself."""
+    placements = tuple(p if p.is_shard() and p.dim < rank else Replicate() for p in x.placements)
+    return types.SimpleNamespace(device_mesh=x.device_mesh, placements=placements)
 
 
 def is_first_copy(x: Tensor, groups: Sequence[Any]) -> bool:

@@ -25,6 +25,7 @@ class Holds(enum.StrEnum):
     SIZE = "size"  # Never negative, and divided by, so it must not round to 0.
     SQUARE = "square"  # The square of a size. Its root is kept.
     SUM = "sum"  # Its changes are too fine for a byte.
+    EXACT = "exact"  # The weights are computed from it, so it needs their precision.
 
 
 class SlotSpec(NamedTuple):
@@ -88,7 +89,7 @@ class SlotSpec(NamedTuple):
             return self
         if slot_dtype == "bfloat16" or (holds := self.holds or holds) == Holds.SUM:
             return self._replace(dtype="bfloat16")
-        return self.coded(holds, by_rows)
+        return self if holds == Holds.EXACT else self.coded(holds, by_rows)
 
     def coded(self, holds: str, by_rows: bool) -> "SlotSpec":
         dtype = codes.SIGNED if holds == Holds.SIGNED else codes.UNSIGNED

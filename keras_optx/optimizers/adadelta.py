@@ -22,7 +22,8 @@ class Adadelta(Optimizer):
     Reference: Zeiler, 2012, "ADADELTA: an adaptive learning rate method".
     """
 
-    slots = (Slot("accumulated_grad"), Slot("accumulated_delta_var"))
+    # The second feeds on itself, so a byte's rounding would build up in it.
+    slots = (Slot("accumulated_grad"), Slot("accumulated_delta_var", holds="sum"))
     positional = ("rho", "epsilon")
     rho = Number("[0, 1]", default=0.95)
     epsilon = Epsilon(default=1e-7)

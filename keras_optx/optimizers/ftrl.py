@@ -24,7 +24,7 @@ class Ftrl(Optimizer):
     Reference: McMahan et al., 2013, "Ad click prediction: a view from the trenches".
     """
 
-    slots = (Slot("accumulator", initial="initial_accumulator_value"), Slot("linear"))
+    slots = (Slot("accumulator", initial="initial_accumulator_value", holds="exact"), Slot("linear", holds="exact"))
     positional = (
         "learning_rate_power",
         "initial_accumulator_value",

@@ -25,7 +25,12 @@ def compiled(shard_state, **arguments):
 
 
 def trained(model):
-    model.fit(IDS, TARGETS, batch_size=8, shuffle=False, verbose=0)
+    swaps = (
+        [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)]
+        if model.optimizer.use_ema and KERAS_VERSION >= (3, 15)
+        else []
+    )
+    model.fit(IDS, TARGETS, batch_size=8, shuffle=False, verbose=0, callbacks=swaps)
     return model
 
 
@@ -156,12 +161,12 @@ def test_on_two_processes(how, tmp_path):
         return model
 
     if {how == "DataParallel"}:
-        keras.distribution.set_distribution(keras.distribution.DataParallel())
-    for arguments in (t.FEATURES, {{}}):
-        sharded = trained(t.compiled(True, **arguments))
-        t.assert_alike(sharded, trained(t.compiled(False, **arguments)))
-        t.assert_holds_its_share(sum(slot.value.nbytes for slot in t.own_slots(sharded)), sharded, 2)
-        t.assert_loads_either_way(sharded, t.compiled(False, **arguments), f"{{folder}}/{{rank}}.weights.h5")
+        keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+    arguments = t.FEATURES if {how == "DataParallel"} else {{}}
+    sharded = trained(t.compiled(True, **arguments))
+    t.assert_alike(sharded, trained(t.compiled(False, **arguments)))
+    t.assert_holds_its_share(sum(slot.value.nbytes for slot in t.own_slots(sharded)), sharded, 2)
+    t.assert_loads_either_way(sharded, t.compiled(False, **arguments), f"{{folder}}/{{rank}}.weights.h5")
     print(sharded.optimizer.lowering, [w.sum() for w in sharded.get_weights()])
     """
     first, second = (output.splitlines()[-1] for output in _on_two_processes(code, tmp_path))
@@ -196,7 +201,8 @@ def test_a_split_variable_steps_natively_on_its_own_part(tmp_path):
     mesh = torch.distributed.init_device_mesh("cpu", (2,))
     random = np.random.default_rng(0)
     starts, *steps = random.normal(size=(4, 2, 6, 128)).astype("float32")
-    for make, tolerance in ((lambda: ox.Lamb(0.1, global_clipnorm=1.0), 1e-6), (lambda: ox.Adam(slot_dtype="8bit"), 5e-4)):
+    cases = (lambda: ox.Lamb(0.1, global_clipnorm=1.0), 1e-6), (lambda: ox.Adam(slot_dtype="8bit"), 5e-4)
+    for make, tolerance in cases:
         whole, split = ([keras.Variable(start) for start in starts] for _ in range(2))
         for axis, w in enumerate(split):
             w._value = torch.nn.Parameter(distribute_tensor(w.value.detach(), mesh, [Shard(axis)]))

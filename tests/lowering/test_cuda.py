@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import pytest
 import table
+from exact_run import exact_run
 from helpers import ON_GPU, Sparse, apply, assert_close, assert_same_bits, no_warning, snapshot, variable
 
 import keras_optx as ox
@@ -24,6 +25,7 @@ from keras_optx.native.source import kernel_source
 
 pytestmark = [pytest.mark.only("torch"), pytest.mark.filterwarnings("ignore:.*lazy group")]
 FLOAT32 = itertools.repeat("float32")
+BYTES = {"slot_dtype": "8bit"}
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +40,8 @@ def programs():
             table.train(case, weights, gradients, ["float64" if index % 11 == 0 else "float32"] + ["float32"] * 4)
         narrow = table.Case("Adam", {"slot_dtype": "bfloat16"})
         table.train(narrow, weights, gradients, ["float16", "bfloat16", "float32", "float16", "bfloat16"])
+        for case in (table.Case("Adam", BYTES), table.Case("LazyAdam", {**BYTES, "clipnorm": 1.0})):
+            table.train(case, weights, gradients, FLOAT32)
     return list(found)
 
 
@@ -45,6 +49,7 @@ def programs():
 def test_nvrtc_compiles_the_kernels_of_the_table(programs, pytestconfig):
     assert len(programs) > 80
     chosen = programs[:: 1 if pytestconfig.getoption("exhaustive") else 4]
+    chosen += [program for program in programs if "signed8" in program.storage]
     for program, target in zip(chosen, itertools.cycle(["sm_75", "sm_100"])):
         image, log = nvrtc.find(100).compile(kernel_source(program, "cuda"), target)
         assert image.startswith(b"\x7fELF")
@@ -113,6 +118,14 @@ def test_half_precision_gives_the_bits_that_the_cpu_does(gpu):
     with gpu():
         other_name, on_cpu = train()
     name, on_gpu = train()
+    assert (name, other_name) == ("native-cuda", "native-cpu")
+    assert_same_bits(on_gpu, on_cpu)
+
+
+def test_one_byte_slots_give_the_bits_that_the_cpu_does(gpu):
+    with gpu():
+        other_name, on_cpu = exact_run()
+    name, on_gpu = exact_run()
     assert (name, other_name) == ("native-cuda", "native-cpu")
     assert_same_bits(on_gpu, on_cpu)
 

@@ -52,6 +52,7 @@ def test_generated_kernels_compile_without_warnings(native, monkeypatch, tmp_pat
     for case in (table.OURS[7], table.OURS[-3], table.GUARDED[3], table.GUARDED[-2]):
         table.train(case, weights, gradients, ["float32", "float64"] * 3)
     table.train(table.Case("Yogi", {"slot_dtype": "bfloat16"}), weights, gradients, ["float16", "bfloat16"] * 3)
+    table.train(table.Case("LazyAdam", {"slot_dtype": "8bit"}), weights, gradients, ["float32"] * 5)
     assert len(programs) > 10
     compiler = toolchain.find_compiler()
     for program in programs:

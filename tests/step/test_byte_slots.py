@@ -1,12 +1,15 @@
 """`slot_dtype="8bit"`."""
 
 import itertools
+import platform
 
 import keras
 import numpy as np
 import pytest
 import recommender
 import table
+from exact_run import SHAPES, SPARSE, exact_run
+from forks import Process
 from helpers import LOWERINGS, Sparse, apply, assert_close, assert_same_bits, fit, small_model, snapshot, variable
 
 import keras_optx as ox
@@ -49,6 +52,7 @@ def _adams_step_sizes(scale, steps):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scale", "steps", "median_within", "largest"),
     [
@@ -90,7 +94,7 @@ def test_every_optimizers_steps_keep_their_size(name, arguments, native):
 
     narrow, wide = moves("8bit"), moves(None)
     assert np.linalg.norm(narrow) / np.linalg.norm(wide) == pytest.approx(1, abs=0.1)
-    assert np.corrcoef(narrow, wide)[0, 1] > 0.9
+    assert np.linalg.norm(narrow - wide) < 0.25 * np.linalg.norm(wide)
 
 
 def test_zeros_take_no_step_and_a_nan_spares_its_neighbours(lowering):
@@ -131,6 +135,7 @@ def _kinds(optimizer, shape=(64,)):
         (lambda: ox.Adam(use_ema=True, **BYTES), ["signed", "square", "float32"]),
         (lambda: ox.Adamax(**BYTES), ["signed", "size"]),
         (lambda: ox.Adagrad(**BYTES), ["bfloat16"]),
+        (lambda: ox.Ftrl(**BYTES), ["float32", "float32"]),
         (lambda: ox.ScheduleFreeAdamW(**BYTES), ["float32", "square"]),
         (lambda: ox.RMSprop(centered=True, **BYTES), ["bfloat16", "bfloat16"]),
         (lambda: ox.SGD(1, 0.9, gradient_accumulation_steps=2, **BYTES), ["signed", "float32"]),
@@ -185,31 +190,6 @@ def test_rounding_is_close_and_unbiased_and_no_size_becomes_zero(lowering):
     assert abs(np.corrcoef(went_up[1:, 0], went_up[:-1, 0])[0, 1]) < 0.05
 
 
-# Dense and flat, with a short last block; lazy rows of one block and a bit; and rows that are padded with zeros.
-SHAPES, SPARSE = [(3, 5, 47), (), (9, 70), (9, 64), (7, 30)], (2, 3, 4)
-
-
-class Halving(ox.Optimizer):
-    """Its arithmetic is exact, so contraction cannot change it."""
-
-    slots = Copying.slots
-
-    @staticmethod
-    def rule(g, w, state, h):
-        state.signed, state.size = 0.5 * state.signed + g, 0.5 * state.size + abs(g)
-        return state.signed
-
-
-def exact_run(**arguments):
-    weights, gradients = table.stream(SHAPES, SPARSE, 4)
-    gradients[1][0][0, 0, :4] = np.inf, 1e30, 1e-30, 3e38
-    variables = list(map(variable, weights))
-    optimizer = Halving(groups=[ox.Group(variables[2:4], lazy=True)], **BYTES | arguments)
-    for step in gradients:
-        apply(optimizer, step, variables)
-    return optimizer.lowering, [slot for i in range(len(SHAPES)) for slot in _slots(optimizer, i).values()]
-
-
 @pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 2}], ids=["plain", "accumulating"])
 @pytest.mark.sampled(2)
 def test_every_lowering_gives_the_same_bits(arguments):
@@ -219,6 +199,21 @@ def test_every_lowering_gives_the_same_bits(arguments):
             name, runs[name] = exact_run(**arguments)
     assert list(runs) == list(LOWERINGS.values())
     assert_same_bits(*runs.values())
+
+
+@pytest.mark.once
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The flags are x86's.")
+def test_every_vector_width_gives_the_same_bits():
+    code = """
+        import zlib, exact_run as t
+        for dtype in ("8bit", "bfloat16"):
+            name, slots = t.exact_run(slot_dtype=dtype)
+            print(name, [zlib.crc32(slot.tobytes()) for slot in slots])
+    """
+    processes = [Process(code, CXX=f"g++ {flag}") for flag in ("", "-mno-avx512f", "-mno-avx")]
+    (output,) = {process.finish() for process in processes}
+    assert output.startswith("native-")
 
 
 def test_a_lazy_step_and_a_skipped_one_leave_the_codes_alone(lowering):
