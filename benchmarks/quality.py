@@ -7,7 +7,7 @@ import keras_optx as ox
 
 SEEDS = (0, 1, 2)
 TASKS = {
-    "Transformer, text": (tasks.text, 0.01, {}),
+    "Transformer, text": (tasks.text, 0.003, {}),
     "Convolutional net, images": (tasks.images, 0.01, {}),
     "Embeddings, ratings": (tasks.ratings, 0.003, {"lazy": True}),
 }

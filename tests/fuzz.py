@@ -11,6 +11,7 @@ import random
 import sys
 import warnings
 
+import keras
 import numpy as np
 import table
 from helpers import Sparse, apply, variable
@@ -83,8 +84,11 @@ def run_natively(program, rng):
     rows, width = rng.randrange(1, 6), rng.randrange(1, 20)
     scales = codes.scales_shape((rows, width), program.works_by_rows)
     columns = [
-        variable(
-            np.ones(scales if kind == codes.SCALES else rows if per_row else (rows, width)), codes.tensor_dtype(kind)
+        keras.Variable(
+            "ones",
+            scales if kind == codes.SCALES else (rows,) if per_row else (rows, width),
+            codes.tensor_dtype(kind),
+            trainable=False,
         )
         for per_row, kind in zip(program.per_row, program.storage, strict=True)
     ]

@@ -18,6 +18,11 @@ def averages(store: Store) -> list[Variable]:
     entries = averaged(store)
     if odd := next((entry for entry in entries if entry.is_complex), None):
         raise NotImplementedError(f"`SwapEMAWeights` cannot swap the complex variable '{odd.name}'.")
+    if any(entry.owner is not None and backend.is_mirrored(entry.variable) for entry in entries):
+        raise NotImplementedError(
+            "`SwapEMAWeights` takes it that every replica has the average, and under `shard_state=True` only one has. "
+            "Use `keras_optx.callbacks.UseAverage`."
+        )
     for entry, count in zip(entries, store.counts(UPDATES, entries).get(), strict=True):
         if count == 0:
             with backend.eagerly():

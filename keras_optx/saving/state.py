@@ -178,6 +178,8 @@ class StateIO:
         """What constructors were given is configuration and stays. What was assigned since, in either run, is state."""
         settings, changes = self._engine.settings, {}
         for group, name in {(DEFAULT, "learning_rate"), *settings.changed, *map(tuple, state["changed"])}:
+            if name not in settings.specs:
+                raise ValueError(f"The saved state sets `{name}`, which this optimizer does not have.")
             saved = state["hyperparameters"][group].get(name, FALL_BACK)
             own = settings.groups[group].get(name, FALL_BACK)
             is_dynamic = saved == _DYNAMIC or hyperparameters.is_dynamic(own)

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from forks import Process, run_python
-from helpers import KERAS_VERSION, ON_GPU, apply, assert_close, assert_same_bits, snapshot, variable
+from helpers import BACKEND, KERAS_VERSION, ON_GPU, apply, assert_close, assert_same_bits, snapshot, variable
 
 import keras_optx as ox
 
@@ -25,11 +25,8 @@ def compiled(shard_state, **arguments):
 
 
 def trained(model):
-    swaps = (
-        [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)]
-        if model.optimizer.use_ema and KERAS_VERSION >= (3, 15)
-        else []
-    )
+    can_swap = model.optimizer.use_ema and KERAS_VERSION >= (3, 15) and BACKEND != "tensorflow"
+    swaps = [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)] if can_swap else []
     model.fit(IDS, TARGETS, batch_size=8, shuffle=False, verbose=0, callbacks=swaps)
     return model
 
@@ -93,6 +90,8 @@ def test_under_mirrored_strategy(tmp_path):
             t.assert_holds_its_share(held, sharded, 4)
         t.assert_loads_either_way(sharded, t.compiled(False, **t.FEATURES), sys.argv[1])
         sharded.optimizer.summary(print_fn=print)
+        with pytest.raises(NotImplementedError, match="UseAverage"):
+            sharded.optimizer._model_variables_moving_average
         with tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"]).scope():
             model = t.compiled(True)
             with pytest.raises(NotImplementedError, match="needs `MirroredStrategy`, and this is CentralStorage"):
