@@ -29,7 +29,7 @@ nav:
       - Groups: groups.md
       - Guards: guards.md
       - Schedules: schedules.md
-      - Half precision: half_precision.md
+      - Saving memory: memory.md
       - Saving: saving.md
       - Several devices: distributed.md
       - Rules of your own: rules.md
