@@ -16,6 +16,8 @@ from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers import (
     LARS,
     SGD,
+    SOAP,
+    SWA,
     AdaBelief,
     AdaBound,
     Adadelta,
@@ -36,9 +38,11 @@ from keras_optx.optimizers import (
     Muon,
     Nadam,
     NovoGrad,
+    Prodigy,
     RAdam,
     RMSprop,
     ScheduleFreeAdamW,
+    Shampoo,
     Yogi,
 )
 from keras_optx.settings.groups import Group
@@ -59,6 +63,8 @@ __version__ = "0.1.0"
 __all__ = [
     "LARS",
     "SGD",
+    "SOAP",
+    "SWA",
     "AMSBound",
     "AMSGrad",
     "AdEMAMix",
@@ -83,9 +89,11 @@ __all__ = [
     "NativeUnavailableError",
     "NovoGrad",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "ScheduleFreeAdamW",
+    "Shampoo",
     "Wrapper",
     "Yogi",
     "callbacks",

@@ -24,7 +24,7 @@ from keras_optx.step.pipeline import Pipeline
 from keras_optx.step.plan import Action
 from keras_optx.step.rule import Hyperparameters, Slots
 from keras_optx.step.stage import UpdateStage
-from keras_optx.step.stages import CLIPS, Clips, CoupledDecay, UpdateScale, WeightAverage, WeightDecay
+from keras_optx.step.stages import CLIPS, Caution, Clips, CoupledDecay, UpdateScale, WeightAverage, WeightDecay
 
 
 class Parts(NamedTuple):
@@ -65,6 +65,10 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
             float32, or for a float64 variable to float64.
         seed: Of that rounding.
         shard_state: Under data parallelism, whether each replica holds and steps only its share of the slots.
+        cautious: Whether to drop the elements of the rule's step that go against the gradient, and scale up the rest
+            by the share that is kept.
+        cautious_weight_decay: Whether `weight_decay` spares the elements that the step moves away from 0.
+        ema_warmup: Whether the average's momentum starts low: it is `min(ema_momentum, 1 - t**(-2 / 3))`.
     """
 
     built: bool
@@ -91,6 +95,9 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     slot_dtype = Choice(None, "float32", "bfloat16", "8bit")
     seed = Integer(bits=64, per_group=False)
     shard_state = Flag(per_group=False)
+    cautious = Caution.cautious
+    cautious_weight_decay = WeightDecay.cautious_weight_decay
+    ema_warmup = WeightAverage.ema_warmup
 
     def __init__(
         self,
@@ -120,6 +127,9 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         slot_dtype: str | None = None,
         seed: int = 0,
         shard_state: bool = False,
+        cautious: bool = False,
+        cautious_weight_decay: bool = False,
+        ema_warmup: bool = False,
         **kwargs: Any,
     ) -> None:
         given = {**locals(), **kwargs}
@@ -194,6 +204,10 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def variable_options(self, variable: Variable) -> Mapping[str, Hashable]:
         """Plain values that the rule sees on `h` for this variable, beside the options or in place of them."""
         return {}
+
+    def describe_rule(self, variable: Variable) -> str | None:
+        """For `summary`, where variables differ: what this one is updated with."""
+        return None
 
     def last_hyperparameters(self, asked_for: str = "last_hyperparameters") -> Any:
         """What the rule saw as `h` in the last update, outside any group, in plain numbers."""

@@ -27,13 +27,14 @@ from keras_optx.ir.expression import (
     tanh,
     where,
 )
+from keras_optx.ir.matrices import SIDES, matrix_shape
 from keras_optx.ir.slots import Holds, SlotSpec, Start
 from keras_optx.settings import hyperparameters
-from keras_optx.settings.hyperparameters import Choice, Constant, Epsilon, Flag, Integer, Number, Patterns
+from keras_optx.settings.hyperparameters import Choice, Constant, Epsilon, Flag, Integer, Number, Patterns, Period
 from keras_optx.settings.selection import path_of
 from keras_optx.step import rule
 from keras_optx.step.rule import Hyperparameters, RuleError, Slots
-from keras_optx.step.watch import ORDER
+from keras_optx.step.watch import ORDER, SCOPES
 
 __all__ = [
     "Choice",
@@ -44,6 +45,7 @@ __all__ = [
     "Integer",
     "Number",
     "Patterns",
+    "Period",
     "RuleError",
     "Slot",
     "Slots",
@@ -54,11 +56,13 @@ __all__ = [
     "isfinite",
     "limit",
     "log",
+    "matrix_shape",
     "maximum",
     "mean",
     "minimum",
     "moving_average",
     "norm",
+    "on_matrices",
     "on_tensors",
     "one_minus_power",
     "path_matches",
@@ -67,7 +71,9 @@ __all__ = [
     "sign",
     "sqrt",
     "tanh",
+    "total",
     "value_at",
+    "when",
     "where",
 ]
 
@@ -79,6 +85,7 @@ def Slot(
     per: str = "element",
     without_axis: int | None = None,
     holds: str | None = None,
+    shape: Sequence[str | int] | None = None,
 ) -> SlotSpec:
     """Declares state that the rule keeps for each variable, as `state.<name>`.
 
@@ -90,6 +97,8 @@ def Slot(
         holds: For `slot_dtype="8bit"`, whether its numbers are `"signed"`; a `"size"`, which is never negative; the
             `"square"` of one; a `"sum"` whose changes are too fine for a byte; or have to be `"exact"`. By default
             the rule's formula tells.
+        shape: For a slot of `on_matrices`, its own shape. A size is a number, or `"rows"` or `"columns"`, which are
+            those of the variable as a matrix. Such a slot is never narrow.
     """
     if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or keyword.iskeyword(name):
         raise ValueError(f"Argument `name` must be an identifier that starts with a letter. Received: name={name!r}")
@@ -97,14 +106,29 @@ def Slot(
     Choice(None, *map(str, Holds)).check(holds, "holds")
     if not isinstance(initial, str):
         initial = Number("(-inf, inf)", fixed=True).check(initial, "initial")
-    if (per != "element") + (without_axis is not None) + (initial == Start.WEIGHT) > 1:
-        raise ValueError(f'Slot `{name}` can have only one of `per`, `without_axis` and `initial="weight"`.')
-    return SlotSpec(name, per == "row", initial, per_variable=per == "variable", without_axis=without_axis, holds=holds)
+    if (per != "element") + (without_axis is not None) + (initial == Start.WEIGHT) + (shape is not None) > 1:
+        raise ValueError(f'Slot `{name}` can have only one of `per`, `without_axis`, `shape` and `initial="weight"`.')
+    if shape is not None:
+        if not isinstance(shape, list | tuple) or any(isinstance(size, str) and size not in SIDES for size in shape):
+            raise ValueError(f"Argument `shape` must be a tuple of numbers and {SIDES}. Received: shape={shape!r}")
+        shape = tuple(size if size in SIDES else hyperparameters.check_integer(size, "shape", 1) for size in shape)
+    return SlotSpec(
+        name, per == "row", initial, per_variable=per == "variable", without_axis=without_axis, holds=holds, shape=shape
+    )
 
 
-def norm(x: Operand, order: float = 2) -> Value:
-    """The norm of `x` over the variable, or under `lazy` over its touched rows. It costs a read-only pass."""
-    return rule.next_norm(x, Constant(ORDER).check(order, "order"), "variable")
+def norm(x: Operand, order: float = 2, scope: str = "variable") -> Value:
+    """The norm of `x` over the `"variable"`, its `"group"`, or all (`"global"`). It costs a read-only pass.
+
+    Under `lazy` it is over the touched rows. For a wider scope, the rule must take its norms in the same order for
+    every variable.
+    """
+    return rule.next_norm(x, Constant(ORDER).check(order, "order"), Choice(*SCOPES).check(scope, "scope"))
+
+
+def total(x: Value, scope: str = "variable") -> Value:
+    """The sum of `x`, over what `norm` measures and in the same pass."""
+    return norm(maximum(x, 0.0), 1, scope) - norm(minimum(x, 0.0), 1, scope)
 
 
 def moving_average(average: Value, x: Operand, decay: Operand) -> Value:
@@ -124,6 +148,46 @@ def on_tensors(function: Callable[..., Tensor], *inputs: Operand) -> Value:
     lowering, densely, while the others stay native.
     """
     return expression.call(function, *inputs)
+
+
+def on_matrices(
+    function: Callable[..., Tensor],
+    *inputs: Operand,
+    state: Slots | None = None,
+    slots: Sequence[str] = (),
+    split: int | None = None,
+) -> Value:
+    """Like `on_tensors`, for matrix products: variables that are matrices of one shape share one call of `function`.
+
+    Each input comes as a stack of shape `(n, rows, columns)`, or `(n, 1, 1)` if a variable's elements share it, and
+    `function` returns a stack of the first kind. The elementwise work before and after it stays in the native kernels.
+
+    Args:
+        function: It may use `keras.ops`, and `when`.
+        *inputs: Values of the rule.
+        state, slots: The rule's `state`, and the names of slots that have a `shape`. `function` then gets one more
+            argument, on which it reads and assigns their stacks.
+        split: How many of a variable's axes make the rows. By default, as many as give the squarest matrix.
+    """
+    return rule.on_matrices(function, inputs, state, slots, split)
+
+
+def when(condition: Tensor, function: Callable[[], Sequence[Tensor]], *current: Tensor) -> Sequence[Tensor]:
+    """Within `on_matrices`, new values for the `current` stacks. `function` runs only on steps that need it.
+
+    A matrix keeps all of its current values unless its `condition` holds and all of its new ones are finite.
+    """
+
+    def renewed() -> list[Tensor]:
+        new, takes = function(), backend.reshape(condition, (-1,))
+        for x in new:
+            takes = takes * backend.apply("isfinite", backend.sum(backend.reshape(x - x, (x.shape[0], -1)), 1))
+        return [
+            backend.apply("where", backend.reshape(takes, (-1, *[1] * (len(old.shape) - 1))), x, old)
+            for x, old in zip(new, current, strict=True)
+        ]
+
+    return backend.choose(backend.max(condition) > 0, renewed, lambda: list(current))
 
 
 def mean(x: Value, axis: int | None = None) -> Value:

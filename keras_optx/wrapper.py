@@ -58,6 +58,9 @@ class Wrapper(Optimizer):
     def variable_options(self, variable: Variable) -> Mapping[str, Hashable]:
         return type(self._owners()[0]).variable_options(self, variable)  # With today's hyperparameters, which are ours.
 
+    def describe_rule(self, variable: Variable) -> str | None:
+        return type(self._owners()[0]).describe_rule(self, variable)
+
     def _has_setting(self, name: str) -> bool:
         return "_engine" in vars(self) and name in self._engine.settings.specs and not hasattr(type(self), name)
 

@@ -30,6 +30,7 @@ class Backend(Placement, abc.ABC):
     has_strategies = False  # `tf.distribute`.
     has_checkpoints = False  # `tf.train.Checkpoint`.
     has_stateless_apply = True
+    has_uncompiled_graphs = False  # Whether a traced step can leave some of its parts out of XLA.
     finds_variables = False  # Whether `differentiate` can tell which variables a loss uses.
     fit_is_stateless = False  # Whether `fit` takes the optimizer's variables, and pairs them up by position.
     writes_in_place = False  # Whether a view of a variable's value goes on showing it.
@@ -79,6 +80,26 @@ class Backend(Placement, abc.ABC):
     def length(self, x: Tensor) -> Tensor:
         """The 2-norm along the last axis."""
         return self.apply("sqrt", self.sum(x * x, -1))
+
+    # Stacks of matrices.
+
+    def product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+        return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+    @abc.abstractmethod
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The eigenvalues of finite, symmetric matrices, from the smallest, and their vectors as columns.
+
+        They are NaN if it fails.
+        """
+
+    @abc.abstractmethod
+    def orthonormal(self, x: Tensor) -> Tensor:
+        """The Q of QR."""
+
+    @abc.abstractmethod
+    def sorted_along(self, x: Tensor, keys: Tensor, axis: int) -> Tensor:
+        """Each matrix with its rows (1) or columns (2) in the order of its vector of `keys`, from the smallest."""
 
     # Shapes.
 

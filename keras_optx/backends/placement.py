@@ -70,6 +70,10 @@ class Placement:
         """Into how many parts the model's own layout splits each axis; or nothing, if it has none."""
         return ()
 
+    def unsplit(self, x: Tensor) -> Tensor:
+        """All of a tensor, for operations that the framework cannot spread over processes."""
+        return x
+
     def slot_layout(self, variable: Variable | None, shape: tuple[int, ...], is_shared_out: bool) -> dict[str, Any]:
         """The arguments that lay a new slot out over the devices, following the variable's first axes."""
         return keras_internals.layout_like(variable, len(shape))

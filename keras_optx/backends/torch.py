@@ -33,6 +33,12 @@ class TorchBackend(Backend):
         "unstack": torch.unbind,
     }
 
+    def apply(self, op: str, *inputs: Tensor) -> Tensor:
+        if op == "limit":  # In one operation. A bound that is NaN limits nothing.
+            bound = torch.nan_to_num(inputs[1], torch.inf, torch.inf)
+            return torch.clamp(inputs[0], -bound, bound)
+        return super().apply(op, *inputs)
+
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         wanted = getattr(torch, dtype)
         return x if x.dtype is wanted else x.to(wanted)
@@ -74,6 +80,18 @@ class TorchBackend(Backend):
 
     def length(self, x: Tensor) -> Tensor:
         return torch.linalg.vector_norm(x, dim=-1)
+
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        try:
+            return torch.linalg.eigh(x)
+        except torch.linalg.LinAlgError:
+            return x[:, 0] * torch.nan, x * torch.nan
+
+    def orthonormal(self, x: Tensor) -> Tensor:
+        return torch.linalg.qr(x).Q
+
+    def sorted_along(self, x: Tensor, keys: Tensor, axis: int) -> Tensor:
+        return torch.take_along_dim(x, torch.argsort(keys, stable=True).unsqueeze(3 - axis), axis)
 
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return torch.index_select(x, axis, indices)
@@ -123,6 +141,8 @@ class TorchBackend(Backend):
 
     def shards_of(self, variable: Variable) -> tuple[int, ...]:
         return torch_parallel.shards_of(variable.value)
+
+    unsplit = staticmethod(torch_parallel.unsplit)
 
     def slot_layout(self, variable: Variable | None, shape: tuple[int, ...], is_shared_out: bool) -> dict[str, Any]:
         if variable is not None and torch_parallel.is_split(variable.value):

@@ -101,6 +101,7 @@ class Planner:
                 [entry.weight for entry in involved],
                 home=engine.iterations,
                 obstacle=call.obstacle,
+                is_elementwise=all(entry.needs.is_elementwise for entry in involved),
             )
 
         # The variants hold the other settings.

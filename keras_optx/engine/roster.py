@@ -203,6 +203,7 @@ class Roster:
                 raise NotImplementedError(
                     f"Variable '{entry.name}' is complex, and only elementwise rules train those."
                 )
+            _check_shapes(entry, own)
         if are_new and self._settings["shard_state"]:
             sharing.share_out(entries, needs, self._store.entries.values())
         for entry, own in zip(entries, needs, strict=True):
@@ -223,6 +224,16 @@ def _note_owned(entries: Iterable[Entry], weights: Candidates | None) -> None:
 def _check_count(variables: int) -> None:
     if variables > MAX_VARIABLES:
         raise ValueError(f"An optimizer trains at most {MAX_VARIABLES:,} variables. Received {variables:,}.")
+
+
+def _check_shapes(entry: Entry, needs: Needs) -> None:
+    held = {spec.name: entry.shape_of(spec) for spec in entry.slots if spec.has_own_shape}
+    for spec in needs.slots:
+        if held.get(spec.name, shape := entry.shape_of(spec)) != shape:
+            raise ValueError(
+                f"This change would reshape the slot `{spec.name}` of variable '{entry.name}' from {held[spec.name]} "
+                f"to {shape}. Create another optimizer with it."
+            )
 
 
 def _check_remote(entry: Entry, needs: Needs) -> None:

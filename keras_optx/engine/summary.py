@@ -51,10 +51,20 @@ def print_summary(
     lines = [f"Total state: {_readable(sum(map(_state_bytes, entries)))}"]
     if any(entry.is_shared_out for entry in entries):
         lines.append(f"Shared out: at most {_readable(_largest_share(entries))} on one replica")
-    tables = [entry for entry in entries if entry.has_been_sparse]
-    lines += [f"Sparse gradient: {e.name}{' (lazy)' * engine.settings.get(e.group, 'lazy')}" for e in tables]
+    tables, sparse = [table, *_rules(engine, entries, line_length)], [e for e in entries if e.has_been_sparse]
+    lines += [f"Sparse gradient: {e.name}{' (lazy)' * engine.settings.get(e.group, 'lazy')}" for e in sparse]
     lines += [f"Guards: {', '.join(map(repr, engine.guards))}"] if engine.guards else []
-    _show(f'Optimizer: "{optimizer.name}" ({type(optimizer).__name__})', table, lines, line_length, print_fn)
+    _show(f'Optimizer: "{optimizer.name}" ({type(optimizer).__name__})', tables, lines, line_length, print_fn)
+
+
+def _rules(engine: Engine, entries: Sequence[Entry], width: int | None) -> list[rich.table.Table]:
+    table = rich.table.Table(rich.table.Column("Variable", overflow="fold"), "Shape", "Rule", "State", width=width)
+    for entry in entries:
+        if rule := engine.owner.describe_rule(entry.variable):
+            table.add_row(
+                *map(rich.markup.escape, (entry.name, str(entry.shape), rule, _readable(_state_bytes(entry))))
+            )
+    return [table] if table.rows else []
 
 
 def _hyperparameters(engine: Engine, group: int, defaults: Mapping[str, Any]) -> list[str]:
@@ -107,11 +117,11 @@ def _readable(size: float) -> str:
     return f"{size:.2f} GB"
 
 
-def _show(title: str, table: Any, lines: list[str], width: int | None, print_fn: Callable[[str], Any] | None) -> None:
+def _show(title: str, tables: Any, lines: list[str], width: int | None, print_fn: Callable[[str], Any] | None) -> None:
     captured = io.StringIO() if print_fn else None
     console = rich.console.Console(file=captured, width=width or (120 if print_fn else None), highlight=False)
     console.print(title, markup=False, style="bold")
-    console.print(table)
+    console.print(*tables)
     console.print("\n".join(lines), markup=False)
     if print_fn and captured:
         print_fn(captured.getvalue())

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from keras_optx.ir.matrices import OnMatrices
 from keras_optx.ir.slots import Holds, SlotSpec
 
 Operand: TypeAlias = "Value | float"
@@ -245,7 +246,7 @@ def row_mean(x: Value) -> Value:
     return _apply("row_mean", x)
 
 
-def call(function: Callable[..., Any], *inputs: Operand) -> Value:
+def call(function: Callable[..., Any] | OnMatrices, *inputs: Operand) -> Value:
     """`function` of whole tensors."""
     return Value("function", tuple(map(as_value, inputs)), function)
 

@@ -5,10 +5,11 @@ import enum
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from keras_optx.ir.codes import CODES, SCALES
+from keras_optx.ir.matrices import OnMatrices
 
 # Elementwise operations and their arities. Comparisons give 0 or 1, so every value has one type.
 OPERATIONS = {
@@ -88,8 +89,9 @@ class Program:
     storage: tuple[str, ...] = ()
     gradient_dtype: str = ""
     # Python that takes whole tensors. A program that has any is never text, and never native.
-    functions: tuple[Callable[..., Any], ...] = ()
+    functions: tuple[Callable[..., Any] | OnMatrices, ...] = ()
     blocks_by_rows: bool = False  # Whether each row starts a block of codes, even after one that is not full.
+    handed_on: int | None = None  # A node that the next program takes as its gradient. Only with `functions`.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "storage", self.storage or (self.dtype,) * len(self.per_row))
@@ -102,7 +104,7 @@ class Program:
     @functools.cached_property
     def text(self) -> str:
         """The form in which a graph carries the program."""
-        left_out = {"functions"} if self.blocks_by_rows else {"functions", "blocks_by_rows"}
+        left_out = {"functions", "handed_on", *["blocks_by_rows"] * (not self.blocks_by_rows)}
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in left_out}
         return json.dumps(fields, separators=(",", ":"))
 
@@ -145,8 +147,15 @@ class Program:
 
     @functools.cached_property
     def results(self) -> tuple[int, ...]:
-        """The nodes that are written or measured."""
-        return (*(node for _, node in self.writes), *(node for node, _ in self.norms))
+        """The nodes that are written, measured or handed on."""
+        handed_on = () if self.handed_on is None else (self.handed_on,)
+        return (*(node for _, node in self.writes), *(node for node, _ in self.norms), *handed_on)
+
+    @functools.cached_property
+    def on_matrices(self) -> dict[int, OnMatrices]:
+        """The nodes that take whole buckets of variables."""
+        calls = {i: self.functions[node.argument] for i, node in enumerate(self.nodes) if node.op == "function"}
+        return {index: call for index, call in calls.items() if isinstance(call, OnMatrices)}
 
     @functools.cached_property
     def written_columns(self) -> list[int]:
@@ -196,13 +205,18 @@ class Program:
         )
         return unchanged and all(self.is_zero_without_gradient(node) for node, _ in self.norms)
 
-    def ancestors(self, roots: Iterable[int], level: Level) -> list[int]:
-        """The nodes of one level that `roots` need, `roots` included, in order of evaluation."""
+    def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The nodes that `roots` need, `roots` included, in order of evaluation. Those that are `known` need none."""
         needed = set(roots)
         for index in reversed(range(len(self.nodes))):
-            if index in needed and self.levels[index] == level:
+            if index in needed and index not in known:
                 needed.update(self.nodes[index].inputs)
-        return [i for i in sorted(needed) if self.levels[i] == level]
+        return sorted(needed)
+
+    def ancestors(self, roots: Iterable[int], level: Level) -> list[int]:
+        """The nodes of one level that `roots` need, `roots` included, in order of evaluation."""
+        others = {index for index, own in enumerate(self.levels) if own != level}
+        return [index for index in self.needed(roots, others) if index not in others]
 
 
 _ZERO = -1

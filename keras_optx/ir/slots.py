@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from keras_optx.ir import codes
+from keras_optx.ir.matrices import SIDES, matrix_shape
 from keras_optx.ir.program import HALF_DTYPES
 
 COUNT = "int"  # The type of a slot that counts: Keras's widest integer.
@@ -42,6 +43,12 @@ class SlotSpec(NamedTuple):
     optional: bool = False  # Whether saved state may lack it, and then means its first value.
     holds: str | None = None  # A `Holds`, or else the rule's formula tells.
     blocks_by_rows: bool = False
+    shape: tuple[str | int, ...] | None = None  # Its own, in numbers and in the `SIDES` of the variable as a matrix.
+    split: int | None = None  # Which matrix that is.
+
+    @property
+    def has_own_shape(self) -> bool:
+        return self.shape is not None or self.without_axis is not None
 
     @property
     def copies_weight(self) -> bool:
@@ -72,6 +79,9 @@ class SlotSpec(NamedTuple):
     def shape_for(self, variable_shape: tuple[int, ...]) -> tuple[int, ...]:
         if self.dtype == codes.SCALES:
             return codes.scales_shape(variable_shape, self.blocks_by_rows)
+        if self.shape is not None:
+            sides = dict(zip(SIDES, matrix_shape(variable_shape, self.split), strict=True))
+            return tuple(sides[size] if isinstance(size, str) else size for size in self.shape)
         if self.without_axis is None:
             return variable_shape[:1] if self.per_row else variable_shape
         shape = list(variable_shape)
@@ -82,9 +92,10 @@ class SlotSpec(NamedTuple):
         return math.prod(self.shape_for(variable_shape)) * _BYTES[codes.tensor_dtype(self.dtype_for(variable_dtype))]
 
     def stored_as(self, slot_dtype: str | None, holds: str = Holds.SUM, by_rows: bool = False) -> "SlotSpec":
-        """In the type that `slot_dtype` asks for. Small slots, and copies of the weights, stay as they are."""
-        is_small = self.per_row or self.per_variable or self.without_axis is not None
-        is_exempt = is_small or self.keeps_precision or self.copies_weight
+        """In the type that `slot_dtype` asks for. Those of other shapes, and copies of the weights, stay as they are."""
+        is_exempt = (
+            self.per_row or self.per_variable or self.has_own_shape or self.keeps_precision or self.copies_weight
+        )
         if is_exempt or slot_dtype not in ("bfloat16", "8bit"):
             return self
         if slot_dtype == "bfloat16" or (holds := self.holds or holds) == Holds.SUM:

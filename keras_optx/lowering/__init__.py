@@ -98,6 +98,7 @@ def lower(
     variables: Sequence[Variable],
     home: Variable = None,
     obstacle: str | None = None,
+    is_elementwise: bool = True,
 ) -> Lowered:
     """Calls `build` with the best lowering that works for `variables` here.
 
@@ -136,4 +137,5 @@ def lower(
                 "KERAS_OPTX_LOWERING=portable silences this warning.",
                 stacklevel=2,
             )
-    return build_with([PortableJobs() if is_spread else PortableLowering() for _ in local])
+    is_apart = is_spread or (backend.has_uncompiled_graphs and not is_elementwise)
+    return build_with([PortableJobs() if is_apart else PortableLowering() for _ in local])

@@ -90,9 +90,11 @@ class JaxLowering(XlaLowering):
         attributes = {name: np.int32(x) if isinstance(x, int) else x for name, x in call.attributes.items()}
         return jax.ffi.ffi_call(xla_library.TARGET, results, input_output_aliases=aliases)(*call.operands, **attributes)
 
+    def lower_portably(self, job: Job) -> Runner:
+        return self._portable.lower(job)
+
     def lower(self, job: Job) -> Runner:
-        portable = self._portable.lower(job)
-        native = portable if job.program.functions else self.lower_elementwise(job)
+        portable, native = self.lower_portably(job), super().lower(job)
         return lambda gradients, scalars: (portable if _traces_portably.get() else native)(gradients, scalars)
 
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:

@@ -32,6 +32,10 @@ class Job:
     first: int = 0  # Where these variables start in a scalar that has an entry for each variable.
     owners: Mapping[int, int] = dataclasses.field(default_factory=dict)  # By position: the one replica with its slots.
 
+    @property
+    def targets(self) -> list["Target"]:
+        return [Target("", tuple(columns[0].shape), columns[0]) for columns in self.columns]
+
 
 class Target(NamedTuple):
     """The variable that a gradient is for."""
@@ -49,6 +53,7 @@ class OrderedRows(NamedTuple):
 
 
 # Takes the job's gradients and scalars, and returns a vector over the variables for each norm.
+# If its program hands a value on, it returns that for each variable instead.
 Runner = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Tensor]]
 
 

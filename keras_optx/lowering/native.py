@@ -1,10 +1,12 @@
 """What the native lowerings of all frameworks have in common."""
 
 import abc
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from keras_optx.backends import Variable
+from keras_optx.backends import Tensor, Variable
+from keras_optx.ir import cutting
 from keras_optx.lowering.job import Job, Lowering, Runner
 from keras_optx.lowering.portable import PortableJobs
 from keras_optx.native.cache import Library
@@ -39,6 +41,38 @@ class NativeLowering(Lowering):
     @abc.abstractmethod
     def lower_elementwise(self, job: Job) -> Runner: ...
 
+    def lower_portably(self, job: Job) -> Runner:
+        return PortableJobs().lower(job)
+
     def lower(self, job: Job) -> Runner:
-        self.has_portable_jobs |= bool(job.program.functions)
-        return PortableJobs().lower(job) if job.program.functions else self.lower_elementwise(job)
+        if not job.program.functions:
+            return self.lower_elementwise(job)
+        self.has_portable_jobs = True
+        parts = cutting.cut(job.program, _plain_columns(job))
+        if parts is None:
+            return self.lower_portably(job)
+        before = parts.before and self.lower_elementwise(_job_of(parts.before, job))
+        middle = self.lower_portably(_job_of(parts.middle, job))
+        after = self.lower_elementwise(_job_of(parts.after, job))
+
+        def run(gradients: Sequence[Any], scalars: Sequence[Tensor]) -> Sequence[Tensor]:
+            norms = before(gradients, scalars) if before else ()
+            with self.checked(middle(gradients, scalars), job.targets) as handed_on:
+                after(handed_on, scalars)
+            return norms
+
+        return run
+
+
+def _plain_columns(job: Job) -> set[int]:
+    """Those whose shape a kernel can tell from the variable's."""
+    return {
+        column
+        for column, per_row in enumerate(job.program.per_row)
+        if per_row or all(tuple(own[column].shape) == tuple(own[0].shape) for own in job.columns)
+    }
+
+
+def _job_of(part: cutting.Part, whole: Job) -> Job:
+    columns = [[own[column] for column in part.columns] for own in whole.columns]
+    return dataclasses.replace(whole, program=part.program, columns=columns)

@@ -11,7 +11,7 @@ from keras_optx.backends import Rows, Tensor, Variable, backend
 from keras_optx.backends.types import StepFunction
 from keras_optx.ir.codes import CODES
 from keras_optx.ir.program import NEVER, Level, Program
-from keras_optx.lowering import coding, norms, rounding
+from keras_optx.lowering import buckets, coding, norms, rounding
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 
 
@@ -42,10 +42,11 @@ class PortableJobs(Lowering):
 
     def lower(self, job: Job) -> Runner:
         whole = PortableLowering()
-        targets = [Target("", tuple(columns[0].shape), columns[0]) for columns in job.columns]
+        if job.program.on_matrices:  # TensorFlow's own decompositions are up to 60 times as fast as XLA's.
+            return whole.lower(job)
 
         def run(gradients: list[Any], scalars: list[Tensor]) -> list[Tensor]:
-            with whole.checked(gradients, targets[: len(gradients)]) as checked:
+            with whole.checked(gradients, job.targets[: len(gradients)]) as checked:
                 return _run(job, checked, scalars)
 
         compiled = whole.compile(run, [column for columns in job.columns for column in columns])
@@ -102,15 +103,18 @@ def _run(job: Job, gradients: Sequence[Any], scalars: Sequence[Tensor]) -> list[
     def own_part(value: Tensor) -> Tensor:
         return value if len(value.shape) == 0 else value[job.first : job.first + count]
 
-    each: dict[int, Sequence[Tensor]] = {}
-    for index in program.hoisted:
-        value = own_part(backend.cast(uniform[index], program.dtype))
-        each[index] = [value] * count if len(value.shape) == 0 else backend.unstack(value)
+    hoisted = {index: own_part(backend.cast(uniform[index], program.dtype)) for index in program.hoisted}
+    each = {index: backend.unstack(x) if len(x.shape) else [x] * count for index, x in hoisted.items()}
     measures = [_Measure.of(program, node, order) for node, order in program.norms]
-    visits = []
-    for i, columns in enumerate(job.columns):
-        visitor = _Visitor(job, columns, {index: values[i] for index, values in each.items()}, measures)
-        visits.append(visitor.visit(gradients[i] if program.reads_gradient else None))
+    own = gradients if program.reads_gradient else [None] * count
+    visitors = [
+        _Visitor(job, columns, gradient, {index: values[i] for index, values in each.items()}, measures)
+        for i, (columns, gradient) in enumerate(zip(job.columns, own, strict=True))
+    ]
+    buckets.fill_in(program, visitors, hoisted)
+    visits = [visitors.pop(0).visit() for _ in range(count)]  # Each lets go of its values.
+    if program.handed_on is not None:
+        return [handed_on for ((handed_on,),) in visits]
     results = []
     for k, measure in enumerate(measures):
         parts = [measure.take([measured[k] for measured in part]) for part in zip(*visits, strict=True)]
@@ -125,29 +129,47 @@ class _Visitor:
     """Runs a job's writes on one variable."""
 
     def __init__(
-        self, job: Job, columns: Sequence[Variable], uniforms: Mapping[int, Tensor], measures: Sequence[_Measure]
+        self,
+        job: Job,
+        columns: Sequence[Variable],
+        gradient: Any,
+        uniforms: Mapping[int, Tensor],
+        measures: Sequence[_Measure],
     ) -> None:
         self._job = job
         self._program = job.program
         self._columns = columns
-        self._uniforms = uniforms
+        self._gradient = gradient
         self._measures = measures
-        self._shape = tuple(columns[0].shape)
+        self._given_back = [job.program.handed_on] if job.program.handed_on is not None else [m.node for m in measures]
+        self.shape = tuple(columns[0].shape)
+        self.values = dict(uniforms)  # What is known before any visit.
 
-    def visit(self, gradient: Any) -> list[list[Tensor]]:
-        """For each set of rows that it visits, the tensors that are to be measured."""
-        visit, dtype = self._job.visit, self._program.dtype
-        if math.prod(self._shape) == 0:
-            return [[self._zero() for _ in self._measures]] * (2 if visit == Visit.PADDED else 1)
+    def value(self, index: int) -> Tensor:
+        """A node's value for all rows, which a later visit takes as it is."""
+        for i in self._program.needed([index], self.values):
+            if i not in self.values:
+                self.values[i] = self._value_of(i, self.values, self._gradient, self._read, None)
+        return self.values[index]
+
+    def _read(self, column: int) -> Tensor:
+        return backend.read(self._columns[column])
+
+    def visit(self) -> list[list[Tensor]]:
+        """For each set of rows that it visits, the tensors that are to be measured or handed on."""
+        visit, dtype, gradient = self._job.visit, self._program.dtype, self._gradient
+        if math.prod(self.shape) == 0:
+            nothing = self._zero() if self._measures else backend.full(self.shape, 0, dtype)
+            return [[nothing for _ in self._given_back]] * (2 if visit == Visit.PADDED else 1)
         if visit == Visit.DENSE:
             return [self._visit_all(gradient)]
         if visit == Visit.MARKED:
-            return [self._visit_all(None, backend.read(self._columns[self._job.mark_column]) * 1)]
+            return [self._visit_all(None, self._read(self._job.mark_column) * 1)]
         listed = self._visit_listed(gradient)
         if visit == Visit.LISTED:
             return [listed]
         # In this order, XLA updates the table in place. In the other, it makes copies.
-        ones = backend.full(self._shape[:1], 1, dtype)
+        ones = backend.full(self.shape[:1], 1, dtype)
         others = self._visit_all(
             self._zero(), backend.scatter(ones, gradient.indices, backend.cast(gradient.indices * 0, dtype))
         )
@@ -155,27 +177,28 @@ class _Visitor:
         return [listed, [self._zero() if zero else x for zero, x in zip(is_zero, others, strict=True)]]
 
     def _visit_all(self, gradient: Tensor, marks: Tensor = None) -> list[Tensor]:
-        read = functools.cache(lambda column: backend.read(self._columns[column]))
+        read = functools.cache(self._read)
         written, measured = self._evaluate(gradient, read, marks, None)
         for column, new in written.items():
             backend.write(self._columns[column], new)
         return measured if marks is None else [self._where_rows(marks, x, self._zero()) for x in measured]
 
     def _visit_listed(self, gradient: Rows) -> list[Tensor]:
-        gather = functools.cache(lambda column: backend.gather(backend.read(self._columns[column]), gradient.indices))
+        gather = functools.cache(lambda column: backend.gather(self._read(column), gradient.indices))
         written, measured = self._evaluate(gradient.values, gather, None, gradient.indices)
         for column, new in written.items():
             backend.write_rows(self._columns[column], gradient.indices, new)
-        is_valid = backend.cast(gradient.indices < self._shape[0], self._program.dtype)
+        is_valid = backend.cast(gradient.indices < self.shape[0], self._program.dtype)
         return [self._where_rows(is_valid, x, self._zero()) for x in measured]
 
     def _evaluate(
         self, gradient: Tensor, read: Callable[[int], Tensor], marks: Tensor, rows: Tensor
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
         """The new content of each written column, in the marked rows, and the tensors to be measured."""
-        program, values, written = self._program, dict(self._uniforms), {}
-        for index, (op, _, _) in enumerate(program.nodes):
-            if program.levels[index] > Level.UNIFORM and op != "encode":
+        program, values, written = self._program, dict(self.values), {}
+        for index in program.needed(program.results, self.values):
+            op = program.nodes[index].op
+            if index not in values and op != "encode":
                 values[index] = self._value_of(index, values, gradient, read, rows)
             if op == "column" and index in program.results and program.writes:
                 values[index] = values[index] * 1  # On PyTorch it is the variable's own memory, about to change.
@@ -185,7 +208,7 @@ class _Visitor:
                 if program.levels[index] == Level.ELEMENT and program.storage[column] == program.dtype:
                     # What follows reads the stored value, so that XLA need not keep the old one beside it.
                     values[index] = written[column]
-        return written, [backend.broadcast_like(values[measure.node], read(0)) for measure in self._measures]
+        return written, [backend.broadcast_like(values[node], read(0)) for node in self._given_back]
 
     def _as_stored(
         self, column: int, index: int, values: Mapping[int, Tensor], read: Callable[[int], Tensor], rows: Tensor
@@ -197,7 +220,7 @@ class _Visitor:
             new = backend.reshape(new, (-1,)) if self._program.per_row[column] and len(new.shape) > 1 else new
             return [backend.cast(backend.broadcast_like(new, read(column)), storage)]
         x, *key, stays = (values[i] for i in inputs)
-        noise = coding.Noise(key, stream, rounding.positions_in(self._shape, rows))
+        noise = coding.Noise(key, stream, rounding.positions_in(self.shape, rows))
         parts = coding.encoded(backend.broadcast_like(x, read(0)), storage, len(read(column + 1).shape), noise)
         if self._program.nodes[inputs[-1]] == NEVER:
             return list(parts)
@@ -215,22 +238,23 @@ class _Visitor:
             held = backend.cast(read(argument), dtype)
             return self._along_rows(held) if self._program.per_row[argument] else held
         if op == "function":
-            return backend.cast(self._program.functions[argument](*(values[i] for i in inputs)), dtype)
+            function: Any = self._program.functions[argument]
+            return backend.cast(function(*(values[i] for i in inputs)), dtype)
         if op == "round":
             return rounding.nearest(values[inputs[0]], argument)
         if op == "dither":
             x, *key = (values[i] for i in inputs)
-            return rounding.dithered(x, key, argument, rounding.positions_in(self._shape, rows))
+            return rounding.dithered(x, key, argument, rounding.positions_in(self.shape, rows))
         if op == "row_mean":
-            total = backend.sum(backend.broadcast_like(values[inputs[0]], read(0)), tuple(range(1, len(self._shape))))
-            return self._along_rows(total / math.prod(self._shape[1:]))
+            total = backend.sum(backend.broadcast_like(values[inputs[0]], read(0)), tuple(range(1, len(self.shape))))
+            return self._along_rows(total / math.prod(self.shape[1:]))
         return backend.apply(op, *(values[i] for i in inputs))
 
     def _zero(self) -> Tensor:
         return backend.constant(0, self._program.dtype)
 
     def _along_rows(self, x: Tensor) -> Tensor:
-        return x if len(self._shape) < 2 else backend.reshape(x, (-1,) + (1,) * (len(self._shape) - 1))
+        return x if len(self.shape) < 2 else backend.reshape(x, (-1,) + (1,) * (len(self.shape) - 1))
 
     def _where_rows(self, marks: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
         rank = len(then.shape)

@@ -15,15 +15,20 @@ from keras_optx.optimizers.lookahead import Lookahead
 from keras_optx.optimizers.muon import Muon
 from keras_optx.optimizers.nadam import Nadam
 from keras_optx.optimizers.novograd import NovoGrad
+from keras_optx.optimizers.prodigy import Prodigy
 from keras_optx.optimizers.radam import AdaBelief, RAdam
 from keras_optx.optimizers.rmsprop import RMSprop
 from keras_optx.optimizers.schedule_free import ScheduleFreeAdamW
 from keras_optx.optimizers.sgd import SGD
+from keras_optx.optimizers.shampoo import SOAP, Shampoo
+from keras_optx.optimizers.swa import SWA
 from keras_optx.optimizers.yogi import Yogi
 
 __all__ = [
     "LARS",
     "SGD",
+    "SOAP",
+    "SWA",
     "AMSBound",
     "AMSGrad",
     "AdEMAMix",
@@ -44,8 +49,10 @@ __all__ = [
     "Muon",
     "Nadam",
     "NovoGrad",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "ScheduleFreeAdamW",
+    "Shampoo",
     "Yogi",
 ]

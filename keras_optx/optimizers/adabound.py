@@ -63,7 +63,8 @@ class AdaBound(Adam):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "outside",
             bias_correction: bool = True, final_learning_rate: Any = 0.1, gamma: Any = 0.001,
             base_learning_rate: Any = None,
         ) -> None: ...
@@ -87,7 +88,8 @@ class AMSBound(AdaBound):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "outside",
             bias_correction: bool = True, final_learning_rate: Any = 0.1, gamma: Any = 0.001,
             base_learning_rate: Any = None,
         ) -> None: ...

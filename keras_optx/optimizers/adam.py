@@ -84,7 +84,8 @@ class Adam(Optimizer):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "outside",
             bias_correction: bool = True,
         ) -> None: ...
         # fmt: on
@@ -115,7 +116,8 @@ class AdamW(Adam):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "outside",
             bias_correction: bool = True,
         ) -> None: ...
         # fmt: on
@@ -141,7 +143,8 @@ class AMSGrad(Adam):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "outside",
             bias_correction: bool = True,
         ) -> None: ...
         # fmt: on
@@ -164,7 +167,8 @@ class LazyAdam(Adam):
             weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = True, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, epsilon_mode: str = "outside",
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "outside",
             bias_correction: bool = True,
         ) -> None: ...
         # fmt: on

@@ -88,7 +88,8 @@ class Lamb(Optimizer):
             name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
             gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, layer_adaptation: bool = True,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, layer_adaptation: bool = True,
             exclude_from_layer_adaptation: Any = None,
         ) -> None: ...
         # fmt: on
@@ -145,7 +146,8 @@ class LARS(Optimizer):
             weight_decay_mode: str = "rule", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, momentum_mode: str = "step",
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, momentum_mode: str = "step",
             layer_adaptation: bool = True, exclude_from_layer_adaptation: Any = None,
         ) -> None: ...
         # fmt: on

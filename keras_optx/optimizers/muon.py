@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
+from keras_optx.backends import Tensor, backend
 from keras_optx.optimizer import Optimizer
-from keras_optx.optimizers.terms import (
-    corrections,
-    debiased,
-    update_moments,
-)
+from keras_optx.optimizers.matrices import LEFT, RIGHT, as_matrix, bounded, is_excluded, product, setting_for, total
+from keras_optx.optimizers.terms import corrections, debiased, update_moments
 from keras_optx.rules import (
     Choice,
     Epsilon,
@@ -20,44 +18,67 @@ from keras_optx.rules import (
     Integer,
     Number,
     Patterns,
+    Period,
     Slot,
     Slots,
     Value,
-    mean,
-    on_tensors,
-    path_matches,
+    on_matrices,
     sqrt,
 )
 
-
-def _transposed(x: Any) -> Any:
-    return x.T if hasattr(x, "T") else keras.ops.transpose(x)  # On PyTorch, `keras.ops` narrows float64.
+_STEPS_ON_THE_GRAM = 3  # Each one more would multiply the rounding errors by 12.
 
 
-def _orthogonalized(steps: int, x: Any, a: Any, b: Any, c: Any) -> Any:
-    """Takes the singular values of `x`, which are at most 1, close to 1."""
-    is_tall = x.shape[0] > x.shape[1]
-    x = _transposed(x) if is_tall else x
-    for _ in range(steps):
-        gram = x @ _transposed(x)
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return _transposed(x) if is_tall else x
+def _orthogonalized(steps: int, x: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """Takes the singular values of each matrix close to 1.
+
+    A step multiplies `x` by a polynomial of its Gram matrix. Where that is much the smaller, several steps are taken
+    on it alone, and `x` is multiplied once.
+    """
+    side, (short, long) = LEFT if x.shape[1] <= x.shape[2] else RIGHT, sorted(x.shape[1:])
+    stride = _STEPS_ON_THE_GRAM if long > 1.5 * short else 1
+    x = x / (backend.apply("sqrt", total(x * x)) + 1e-7)
+    diagonal = a * backend.cast(backend.arange(short)[:, None] == backend.arange(short), backend.dtype_of(x))
+    for first in range(0, steps, stride):
+        gram = side.gram(x)
+        factor = whole = diagonal + b * gram + c * product(gram, gram)
+        for _ in range(1, min(stride, steps - first)):
+            gram = product(product(factor, gram), factor)
+            factor = diagonal + b * gram + c * product(gram, gram)
+            whole = product(factor, whole)
+        x = side.mixed(x, whole)
+    return x
+
+
+def _scaled(h: Hyperparameters, x: Tensor, rate: Tensor, *coefficients: Tensor) -> Tensor:
+    rows, columns = x.shape[1:]
+    if h.scale_mode == "aspect":
+        scale = max(1, columns / rows if h.is_kernel else rows / columns)
+    else:
+        scale = 1 if h.rms_rate is None else max(rows, columns)
+    return _orthogonalized(h.ns_steps, x, *coefficients) * (rate * math.sqrt(scale))
 
 
 def _matrix_step(g: Value, state: Slots, h: Hyperparameters) -> Value:
     state.momentum = h.momentum * state.momentum + g
     x = g + h.momentum * state.momentum if h.nesterov else state.momentum
-    x = x / (sqrt(mean(x * x) * h.size) + 1e-7)
-    x = on_tensors(functools.partial(_orthogonalized, h.ns_steps), x, h.muon_a, h.muon_b, h.muon_c)
-    if h.rms_rate is None:
-        return h.learning_rate * x
-    return on_tensors(lambda x, rate: x * (rate * math.sqrt(max(x.shape))), x, h.learning_rate * h.rms_rate)
+    rate = h.learning_rate if h.rms_rate is None or h.scale_mode == "aspect" else h.learning_rate * h.rms_rate
+    return on_matrices(functools.partial(_scaled, h), x, rate, h.muon_a, h.muon_b, h.muon_c, split=h.matrix_split)
 
 
 def _adam_step(g: Value, state: Slots, h: Hyperparameters) -> Value:
     update_moments(g, state, h.adam_beta_1, h.adam_beta_2)
     rate = debiased(h.learning_rate * h.adam_lr_ratio, *corrections(h.adam_beta_1, h.adam_beta_2, h.t))
     return rate * state.momentum / (sqrt(state.velocity) + h.epsilon)
+
+
+def _as_matrix(optimizer: Optimizer, variable: Any) -> tuple[int, ...] | None:
+    flatten, split = (setting_for(optimizer, variable, name) for name in ("flatten", "matrix_split"))
+    if split is not None and not flatten:
+        raise ValueError("Argument `matrix_split` needs `flatten=True`.")
+    if is_excluded(optimizer, variable):
+        return None
+    return as_matrix(variable, split) if flatten else tuple(variable.shape) if len(variable.shape) == 2 else None
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -71,9 +92,16 @@ class Muon(Optimizer):
 
     AdamW takes variables that are not matrices, those whose path matches one of `exclude_layers`, and with
     `exclude_embeddings` those whose path holds "embedding". It has `adam_beta_1`, `adam_beta_2`, `adam_weight_decay`,
-    `epsilon`, and `adam_lr_ratio` times the learning rate. It runs natively; the matrices run portably.
+    `epsilon`, and `adam_lr_ratio` times the learning rate.
 
-    The arguments are Keras's and those of `keras_optx.Optimizer`.
+    Args:
+        flatten: Whether kernels of more than two axes, such as those of attention and convolutions, are seen as
+            matrices too. Biases and norms of any shape, and single rows or columns, then go to AdamW.
+        matrix_split: With `flatten`, how many axes make the rows. By default, as many as give the squarest matrix.
+        scale_mode: `"rms"`, as above; or `"aspect"`, PyTorch's default, which multiplies `x` only by
+            `sqrt(max(1, outputs / inputs))`. The outputs are the columns of a variable named "kernel", and else the rows.
+
+    The other arguments are Keras's and those of `keras_optx.Optimizer`.
 
     References: Jordan et al., 2024, "Muon: an optimizer for hidden layers in neural networks"; Liu et al., 2025,
     "Muon is scalable for LLM training".
@@ -100,16 +128,25 @@ class Muon(Optimizer):
     nesterov = Flag(default=True)
     rms_rate = Number("(0, inf)", off=0.0, default=0.2)
     weight_decay_mode = Choice("rule", default="rule")
+    flatten = Flag(default=False)
+    matrix_split = Period(1, default=None)
+    scale_mode = Choice("rms", "aspect", default="rms")
 
     def variable_options(self, variable: Any) -> dict[str, bool]:
-        excluded = [*self.exclude_layers, *(["(?i)embedding"] if self.exclude_embeddings else [])]
-        return {"orthogonal": len(variable.shape) == 2 and not path_matches(variable, excluded)}
+        is_kernel = variable.name == "kernel" and setting_for(self, variable, "scale_mode") == "aspect"
+        return {"orthogonal": _as_matrix(self, variable) is not None, "is_kernel": is_kernel}
+
+    def describe_rule(self, variable: Any) -> str:
+        return "Muon, as {} x {}".format(*shape) if (shape := _as_matrix(self, variable)) else "AdamW"
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
-        step = _matrix_step(g, state, h) if h.orthogonal else _adam_step(g, state, h)
+        return (_matrix_step if h.orthogonal else _adam_step)(bounded(g), state, h)
+
+    @staticmethod
+    def decay_rate(state: Slots, h: Hyperparameters) -> Value | None:
         decay = h.weight_decay if h.orthogonal else h.adam_weight_decay
-        return step + h.learning_rate * decay * w if decay is not None and h.decays else step
+        return h.learning_rate * decay if decay is not None and h.decays else None
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.
         # fmt: off
@@ -124,6 +161,8 @@ class Muon(Optimizer):
             *, l2: Any = 0.0, weight_decay_mode: str = "rule", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, flatten: bool = False,
+            matrix_split: int | None = None, scale_mode: str = "rms",
         ) -> None: ...
         # fmt: on

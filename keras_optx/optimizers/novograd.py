@@ -68,7 +68,8 @@ class NovoGrad(Optimizer):
             name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "rule", update_scale: Any = 1.0,
             gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, grad_averaging: bool = False,
+            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, grad_averaging: bool = False,
             amsgrad: bool = False, momentum_mode: str = "gradient",
         ) -> None: ...
         # fmt: on

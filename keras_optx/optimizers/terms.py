@@ -1,6 +1,7 @@
 """Terms that several rules share."""
 
 from keras_optx.rules import Hyperparameters, Slots, Value, maximum, one_minus_power, sqrt
+from keras_optx.step.stages import plus_decay
 
 MOMENTUM_MODES = ("step", "gradient")
 EPSILON_MODES = ("inside", "outside")
@@ -26,7 +27,8 @@ def with_momentum(x: Value, momentum: Value | None, state: Slots, h: Hyperparame
 
 def with_decay(x: Value, w: Value, h: Hyperparameters) -> Value:
     """`x` plus the weight decay, if that is left to the rule."""
-    return x + h.weight_decay * w if h.weight_decay is not None and h.weight_decay_mode == "rule" else x
+    is_ours = h.weight_decay is not None and h.weight_decay_mode == "rule"
+    return plus_decay(x, h.weight_decay * w, h) if is_ours else x
 
 
 def toward(mean: Value, x: Value, beta: Value) -> Value:

@@ -180,7 +180,8 @@ class StateIO:
         for group, name in {(DEFAULT, "learning_rate"), *settings.changed, *map(tuple, state["changed"])}:
             if name not in settings.specs:
                 raise ValueError(f"The saved state sets `{name}`, which this optimizer does not have.")
-            saved = state["hyperparameters"][group].get(name, FALL_BACK)
+            # A file from before an option existed leaves it as it is.
+            saved = state["hyperparameters"][group].get(name, settings[name] if group == DEFAULT else FALL_BACK)
             own = settings.groups[group].get(name, FALL_BACK)
             is_dynamic = saved == _DYNAMIC or hyperparameters.is_dynamic(own)
             if not is_dynamic and name not in _NOT_RESTORED:

@@ -126,7 +126,7 @@ class Store:
             dtype,
             initializer=start if is_copy or initial else "zeros",
             beside=backend.beside(entry.variable, is_copy, entry.owner),
-            **backend.slot_layout(entry.variable if spec.without_axis is None else None, shape, entry.is_shared_out),
+            **backend.slot_layout(None if spec.has_own_shape else entry.variable, shape, entry.is_shared_out),
             **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
         )
         if (is_copy or initial) and backend.narrows_initial_values:

@@ -76,7 +76,7 @@ class Formulas:
         return Formula({slot: first_copy(slot, weight, e.stored(UPDATES)) for slot in slots if slot.copies_weight})
 
     def _trace_update(self, variant: Variant, source: Source) -> Formula:
-        label = self._labels.setdefault(variant, f"variant_{len(self._labels)}")
+        label = self._labels.setdefault(variant, f"variant_{len(self._labels)}.")
         hyperparameters = _hyperparameters(variant, self._numbers)
         holds = self._contents(variant) if variant.option("slot_dtype") == "8bit" else {}
         update = _Update(self._pipeline, variant, hyperparameters, label, is_lazy(variant, source), holds)
@@ -193,7 +193,7 @@ class _Update:
         formula, writes, w = self.formula, self.formula.writes, self._weight
         g = self._through("before_rule", writes, g, w)
         seen = self._through("weight_for_rule", writes, w)
-        with tracing(f"The rule of {type(self._pipeline.owners[0]).__name__}", f"{self._label}.rule"):
+        with tracing(f"The rule of {type(self._pipeline.owners[0]).__name__}", "rule", self._label):
             step = self._pipeline.rule(g, seen, self._state(self._pipeline.rule_slots, writes), self._h)
             step = returned(step, "the step, which is subtracted from the variable")
         writes |= unless(self.still, {WEIGHT: w - self._through("after_rule", writes, step, g, w)})
@@ -210,9 +210,9 @@ class _Update:
         """Hands `value` from stage to stage."""
         after_write = writes is self.formula.then_on_all_rows
         for place in self._pipeline.update_stages:
-            what, label = f"`{method}` of {type(place.stage).__name__}", f"{self._label}.{place.name}.{method}"
-            with tracing(what, label, after_write):
-                result = getattr(place.stage, method)(value, *others, self._state(place.slots, writes), self._h)
+            what, h = f"`{method}` of {type(place.stage).__name__}", self._seen_by(place)
+            with tracing(what, f"{place.name}.{method}", self._label, after_write):
+                result = getattr(place.stage, method)(value, *others, self._state(place.slots, writes), h)
                 given, value = value, returned(result, "its first argument, changed or not")
             if method == "after_update" and value is not given:
                 writes |= unless(self.still, {WEIGHT: value})
@@ -227,7 +227,8 @@ class _Update:
 
     def _seen_by(self, place: Place[Any]) -> Hyperparameters:
         if place.arguments is None:
-            return self._h
+            is_ours = place.stage not in self._pipeline.owners
+            return Hyperparameters({**self._hyperparameters, **self._pipeline.turned_off}) if is_ours else self._h
         names = {name: name for name in ("learning_rate", "t", "size")} | place.setting_names()
         return Hyperparameters({**place.arguments.options, **{k: self._hyperparameters[v] for k, v in names.items()}})
 

@@ -9,7 +9,17 @@ from keras_optx.ir.slots import SlotSpec, counter
 from keras_optx.settings.hyperparameters import Number, Setting
 from keras_optx.step.rule import Hyperparameters, Slots
 from keras_optx.step.stage import GradientStage, UpdateStage
-from keras_optx.step.stages import CLIPS, Clips, CoupledDecay, UpdateScale, WeightAverage, WeightDecay
+from keras_optx.step.stages import (
+    CLIPS,
+    LATER_FLAGS,
+    Caution,
+    Clips,
+    CoupledDecay,
+    DecayOfTheRule,
+    UpdateScale,
+    WeightAverage,
+    WeightDecay,
+)
 
 AnyStage = TypeVar("AnyStage", GradientStage, UpdateStage)
 
@@ -59,10 +69,15 @@ class Pipeline:
             for i, (guard, arguments) in enumerate(guards)
         ]
         self.gradient_stages: list[Place[GradientStage]] = [Place(Clips(), "clips", {}), *self.guards]
+        first = CoupledDecay(), Caution(), DecayOfTheRule(owners[0])
         self.update_stages: list[Place[UpdateStage]] = [
             Place(stage, f"update_{i}", self.rule_slots if stage in owners else _stored(stage.slots))
-            for i, stage in enumerate([CoupledDecay(), *owners, WeightDecay(), UpdateScale(), WeightAverage()])
+            for i, stage in enumerate([*first, *owners, WeightDecay(), UpdateScale(), WeightAverage()])
         ]
+        # A class that has an option of the same name from before ours existed does that work itself.
+        self.turned_off = {
+            flag.name: False for flag in LATER_FLAGS if any(getattr(type(o), flag.name) is not flag for o in owners)
+        }
         self.guard_specs: dict[str, Setting] = {}
         self.guard_values: dict[str, Any] = {}
         self.full_names: dict[str, list[str]] = {}

@@ -2,14 +2,19 @@
 
 import contextlib
 import contextvars
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from keras_optx.backends import Tensor, backend
 from keras_optx.ir import expression as e
 from keras_optx.ir import tracer
 from keras_optx.ir.expression import Norm, Operand, Value, where
+from keras_optx.ir.matrices import OnMatrices
 from keras_optx.ir.slots import SlotSpec
+from keras_optx.lowering import norms
 from keras_optx.step.variant import Writes
 
 _HOW_TO_WRITE = (
@@ -68,10 +73,20 @@ class Slots:
         """
         vars(self).update(_declared=declared, _writes=writes, _still=still, _count=count, _weight=weight)
 
-    def _spec(self, name: str) -> SlotSpec:
+    def _spec(self, name: str, is_for_matrices: bool = False) -> SlotSpec:
         if name not in self._declared:
             raise RuleError(f"It declares no slot `{name}`. It has: {list(self._declared)}")
+        if (self._declared[name].shape is not None) != is_for_matrices:
+            raise RuleError(f"The `slots` of `on_matrices` are those with a `shape`, and only those. See `{name}`.")
         return self._declared[name]
+
+    def _through(self, call: OnMatrices, inputs: Sequence[Operand]) -> Value:
+        slots = [self._spec(name, is_for_matrices=True)._replace(split=call.split) for name in call.slots]
+        results = e.call(call, *inputs, *(self._writes.get(slot, e.stored(slot)) for slot in slots))
+        self._writes.update(
+            unless(self._still, {slot: e.call(operator.itemgetter(i), results) for i, slot in enumerate(slots, 1)})
+        )
+        return results
 
     def __getattr__(self, name: str) -> Value:
         slot = self._spec(name)
@@ -101,20 +116,45 @@ def _in_own_shape(slot: SlotSpec, value: Value) -> Value:
     return value if slot.without_axis is None else e.call(_unchanged, value)
 
 
-_norms: contextvars.ContextVar[tuple[Iterator[str], bool]] = contextvars.ContextVar("norms")
+def on_matrices(
+    function: Callable[..., Tensor], inputs: Sequence[Operand], state: Any, slots: Sequence[str], split: int | None
+) -> Value:
+    if isinstance(slots, str) or bool(slots) != isinstance(state, Slots):
+        raise RuleError("`on_matrices` takes the rule's `state` together with `slots`, a list of names.")
+    call = OnMatrices(function, tuple(slots), split)
+    return e.call(operator.itemgetter(0), state._through(call, inputs) if slots else e.call(call, *inputs))  # noqa: SLF001
+
+
+class _Labels(NamedTuple):
+    """Norms that are labelled alike are pooled, so those over several variables leave out the variant."""
+
+    variant: str
+    names: Iterator[str]
+    after_write: bool
+
+
+_labels: contextvars.ContextVar[_Labels] = contextvars.ContextVar("labels")
 
 
 def next_norm(x: Operand, order: float, scope: str) -> Value:
-    if (context := _norms.get(None)) is None:
+    if (labels := _labels.get(None)) is None:
         raise RuleError("`norm` can only be called inside a rule.")
-    labels, after_write = context
-    return e.norm(e.as_value(x), Norm(next(labels), order, scope, after_write))
+    name, x = next(labels.names), e.as_value(x)
+    if not any(isinstance(part.argument, OnMatrices) for part in tracer.walk([x])):
+        return e.norm(x, Norm(labels.variant * (scope == "variable") + name, order, scope, labels.after_write))
+    if scope != "variable":
+        raise RuleError("A norm of what `on_matrices` gives can only be of one variable.")
+    return e.call(functools.partial(_norm_on_the_way, order), x)  # A pass of its own would repeat the products.
+
+
+def _norm_on_the_way(order: float, x: Tensor) -> Tensor:
+    return backend.reshape(norms.of_each([x], order), ())
 
 
 @contextlib.contextmanager
-def tracing(what: str, label: str, after_write: bool = False) -> Iterator[None]:
+def tracing(what: str, label: str, variant: str = "", after_write: bool = False) -> Iterator[None]:
     """The scope of one call of users' code, which errors name as `what`. Its norms are numbered after `label`."""
-    token = _norms.set(((f"{label}.norm_{number}" for number in itertools.count()), after_write))
+    token = _labels.set(_Labels(variant, (f"{label}.norm_{number}" for number in itertools.count()), after_write))
     try:
         yield
     except RuleError as error:
@@ -122,7 +162,7 @@ def tracing(what: str, label: str, after_write: bool = False) -> Iterator[None]:
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise RuleError(f"{what} cannot be traced: {error}\n{_HOW_TO_WRITE}") from error
     finally:
-        _norms.reset(token)
+        _labels.reset(token)
 
 
 def returned(result: Any, wanted: str) -> Value:

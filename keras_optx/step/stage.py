@@ -49,6 +49,11 @@ class UpdateStage(Stage):
         return w
 
     @staticmethod
+    def decay_rate(state: Slots, h: Hyperparameters) -> Value | None:
+        """With `weight_decay_mode="rule"`, the share of the variable that is added to the rule's step, if any."""
+        return None
+
+    @staticmethod
     def after_rule(step: Value, g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         """What is subtracted from the variable, given the rule's step, which does not hold the decay yet."""
         return step

@@ -6,7 +6,7 @@ from keras_optx.ir import expression as e
 from keras_optx.ir.expression import Value, where
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings.hyperparameters import Choice, ClipLimit, Flag, Number, Period, declared_settings
-from keras_optx.step.rule import Hyperparameters, Slots
+from keras_optx.step.rule import Hyperparameters, Slots, next_norm
 from keras_optx.step.scalars import EveryNth
 from keras_optx.step.stage import GradientStage, UpdateStage
 from keras_optx.step.watch import Watch
@@ -44,9 +44,42 @@ class CoupledDecay(UpdateStage):
         return g if h.l2 is None else g + h.l2 * w
 
 
+class Caution(UpdateStage):
+    """Liang et al., 2024, "Cautious optimizers: improving training with one line of code"."""
+
+    cautious = Flag()
+
+    @staticmethod
+    def after_rule(step: Value, g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        if not h.cautious:
+            return step
+        agrees = _sign_agrees(step, g)
+        count = next_norm(1.0, 1.0, "variable") if h.lazy else h.size
+        return where(agrees, step * (1 / e.maximum(next_norm(agrees, 1.0, "variable") / count, 1e-3)), step * 0)
+
+
+def _sign_agrees(a: Value, b: Value) -> Value:
+    return where(b > 0, a, where(b < 0, -a, 0.0)) > 0  # Their product could underflow.
+
+
+def plus_decay(step: Value, decay: Value, h: Hyperparameters) -> Value:
+    """A cautious one spares what the step moves away from 0 (Chen et al., 2025, "Cautious weight decay")."""
+    return step + (where(_sign_agrees(-step, decay), 0.0, decay) if h.cautious_weight_decay else decay)
+
+
+class DecayOfTheRule(UpdateStage):
+    def __init__(self, owner: UpdateStage) -> None:
+        self._owner = owner
+        self.slots = owner.slots  # type: ignore[misc]
+
+    def after_rule(self, step: Value, g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:  # type: ignore[override]
+        return step if (rate := self._owner.decay_rate(state, h)) is None else plus_decay(step, rate * w, h)
+
+
 class WeightDecay(UpdateStage):
     weight_decay = Number(off=0.0, traced_when_off=True)
     weight_decay_mode = Choice("scaled", "absolute")
+    cautious_weight_decay = Flag()
 
     @staticmethod
     def weight_for_rule(w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -54,7 +87,7 @@ class WeightDecay(UpdateStage):
 
     @staticmethod
     def after_rule(step: Value, g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
-        return step if (decay := _decay(w, h)) is None else decay + step
+        return step if (decay := _decay(w, h)) is None else plus_decay(step, decay, h)
 
 
 def _decay(w: Value, h: Hyperparameters) -> Value | None:
@@ -82,11 +115,16 @@ class WeightAverage(UpdateStage):
     use_ema = Flag()
     ema_momentum = Number("[0, 1]")
     ema_overwrite_frequency = Period(1)
+    ema_warmup = Flag()
 
     @staticmethod
     def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
         if not h.use_ema:
             return w
-        average = state.average = where(h.t == 1, w, h.ema_momentum * state.average + (1 - h.ema_momentum) * w)
+        momentum = e.minimum(h.ema_momentum, 1 - h.t ** (-2 / 3)) if h.ema_warmup else h.ema_momentum
+        average = state.average = where(h.t == 1, w, momentum * state.average + (1 - momentum) * w)
         period = h.ema_overwrite_frequency
         return w if period is None else where(e.scalar(EveryNth(period)), average, w)
+
+
+LATER_FLAGS = (Caution.cautious, WeightDecay.cautious_weight_decay, WeightAverage.ema_warmup)

@@ -43,6 +43,15 @@ class JaxBackend(Backend):
     def max(self, x: Tensor, axis: int | None = None) -> Tensor:
         return jnp.max(x, axis)
 
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return jnp.linalg.eigh(x)
+
+    def orthonormal(self, x: Tensor) -> Tensor:
+        return jnp.linalg.qr(x).Q
+
+    def sorted_along(self, x: Tensor, keys: Tensor, axis: int) -> Tensor:
+        return jnp.take_along_axis(x, jnp.expand_dims(jnp.argsort(keys, stable=True), 3 - axis), axis)
+
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return jnp.take(x, indices, axis, mode="clip")
 

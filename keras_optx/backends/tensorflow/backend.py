@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -18,13 +19,14 @@ from keras_optx.backends.tensorflow.placement import TensorFlowPlacement, inner
 from keras_optx.backends.types import Function, Rows, StepFunction, Tensor, Variable
 
 _DTYPES = {dtype.name: dtype for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16)}
+_SLOW_IN_XLA = 256
 
 
 class TensorFlowBackend(TensorFlowPlacement, Backend):
     name = "tensorflow"
     scalar_dtype = "float64"
     native_host = "keras_optx.lowering.tf_native:TensorFlowHost"
-    has_strategies = has_checkpoints = finds_variables = has_sparse_lookups = True
+    has_strategies = has_checkpoints = finds_variables = has_sparse_lookups = has_uncompiled_graphs = True
     has_stateless_apply = False
     functions = {
         "add": lambda a, b: tf.raw_ops.AddV2(x=a, y=b),
@@ -83,6 +85,24 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
 
     def max(self, x: Tensor, axis: int | None = None) -> Tensor:
         return tf.reduce_max(x, axis)
+
+    def product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+        return tf.matmul(a, b, transpose_a, transpose_b)
+
+    def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.in_xla() and x.shape[-1] >= _SLOW_IN_XLA and self.is_cpu_only():
+            warnings.warn(
+                "On a CPU, TensorFlow's XLA takes seconds for the eigenvectors of a large matrix, which this optimizer "
+                "needs. Use `jit_compile=False`, or a lower `max_precondition_dim`.",
+                stacklevel=1,
+            )
+        return tf.linalg.eigh(x)
+
+    def orthonormal(self, x: Tensor) -> Tensor:
+        return tf.linalg.qr(x).q
+
+    def sorted_along(self, x: Tensor, keys: Tensor, axis: int) -> Tensor:
+        return tf.gather(x, tf.argsort(keys, stable=True), axis=axis, batch_dims=1)
 
     def broadcast_like(self, x: Tensor, model: Tensor) -> Tensor:
         return x if tuple(x.shape) == tuple(model.shape) else tf.broadcast_to(x, tf.shape(model))

@@ -1,0 +1,111 @@
+"""Cuts a program that has functions in three, so that the elementwise work before and after them can run natively."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from keras_optx.ir.codes import CODES
+from keras_optx.ir.program import Level, Node, Program
+
+Write = tuple[int, int]  # (column, node)
+Leaves = Mapping[int, Node]  # What stands in for nodes that an earlier part has computed.
+
+
+class Part(NamedTuple):
+    program: Program
+    columns: Sequence[int]  # Of the whole.
+
+
+class Cut(NamedTuple):
+    """`before` measures all the norms. `after` takes what `middle` hands on as its gradient."""
+
+    before: Part | None
+    middle: Part
+    after: Part
+
+
+def cut(program: Program, plain: Collection[int]) -> Cut | None:
+    """`plain` are the columns that native code can take. It gives `None` where a cut would gain nothing."""
+    measured = [node for node, _ in program.norms]
+    if 0 not in dict(program.writes) or not _is_native(program, measured, {}, plain):
+        return None
+    early = _early_writes(program, plain)
+    stored = _as_columns(early)
+    rest = [write for write in program.writes if write not in early]
+    for node in (i for i, level in enumerate(program.levels) if level == Level.ELEMENT):
+        handed = {**stored, node: Node("gradient")}
+        late = [(c, n) for c, n in rest if c in plain and _is_native(program, [n], handed, plain, has_gradient=False)]
+        middle = [write for write in rest if write not in late]
+        is_sound = 0 in dict(late) and not _reads(program, late, handed, middle) and program.nodes[node].op != "encode"
+        if is_sound and (program.on_matrices or len(late) > 1):
+            return Cut(
+                _part(program, early, {}, program.norms) if early or measured else None,
+                _part(program, middle, stored, handed_on=node),
+                _part(program, late, handed),
+            )
+    return None
+
+
+def _is_native(
+    program: Program, roots: Sequence[int], known: Leaves, plain: Collection[int], has_gradient: bool = True
+) -> bool:
+    return not any(
+        op == "function" or (op == "gradient" and not has_gradient) or (op == "column" and argument not in plain)
+        for op, _, argument in (program.nodes[i] for i in program.needed(roots, known) if i not in known)
+    )
+
+
+def _as_columns(writes: Sequence[Write]) -> Leaves:
+    return {node: Node("column", (), column) for column, node in writes}
+
+
+def _reads(program: Program, later: Sequence[Write], known: Leaves, earlier: Sequence[Write]) -> bool:
+    """Whether `later` writes need the old value of a column that is written `earlier`."""
+    nodes = {program.nodes[i] for i in program.needed([node for _, node in later], known) if i not in known}
+    return not nodes.isdisjoint(Node("column", (), column) for column, _ in earlier)
+
+
+def _early_writes(program: Program, plain: Collection[int]) -> list[Write]:
+    """Those that need no function, and whose columns then hold all that the others need of them."""
+    early = [
+        (column, node)
+        for column, node in program.writes
+        if column in plain and column != 0 and program.storage[column] == program.dtype
+        if not program.per_row[column] and program.levels[node] == Level.ELEMENT
+        if _is_native(program, [node], {}, plain)
+    ]
+    while True:
+        rest = [write for write in program.writes if write not in early]
+        if (safe := [write for write in early if not _reads(program, rest, _as_columns(early), [write])]) == early:
+            return early
+        early = safe
+
+
+def _part(
+    whole: Program,
+    writes: Sequence[Write],
+    known: Leaves,
+    norms: Sequence[tuple[int, float]] = (),
+    handed_on: int | None = None,
+) -> Part:
+    roots = [*(node for _, node in writes), *(node for node, _ in norms), *([] if handed_on is None else [handed_on])]
+    kept = {index: known.get(index, whole.nodes[index]) for index in whole.needed(roots, known)}
+    used = {0, *dict(writes), *(node.argument for node in kept.values() if node.op == "column")}
+    columns = sorted({*used, *(column + 1 for column in used if whole.storage[column] in CODES)})
+    number = {index: new for new, index in enumerate(kept)}
+    nodes = tuple(
+        Node(op, tuple(number[i] for i in inputs), columns.index(argument) if op == "column" else argument)
+        for op, inputs, argument in kept.values()
+    )
+    program = dataclasses.replace(
+        whole,
+        per_row=tuple(whole.per_row[column] for column in columns),
+        storage=tuple(whole.storage[column] for column in columns),
+        nodes=nodes,
+        writes=tuple((columns.index(column), number[node]) for column, node in writes),
+        norms=tuple((number[node], order) for node, order in norms),
+        gradient_dtype=whole.dtype if Node("gradient") in known.values() else whole.gradient_dtype,
+        functions=whole.functions if any(node.op == "function" for node in nodes) else (),
+        handed_on=None if handed_on is None else number[handed_on],
+    )
+    return Part(program, columns)
