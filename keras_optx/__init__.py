@@ -9,6 +9,7 @@ from keras_optx import _moved, callbacks, compat, guards, rules, schedules, test
 from keras_optx.backends import backend as _backend
 from keras_optx.catalogue import create, deserialize, from_keras, get
 from keras_optx.engine.lookups import sparse_gradients
+from keras_optx.finder import RateCurve, find_learning_rate
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.lowering import load_ops, set_lowering
 from keras_optx.native.toolchain import NativeUnavailableError
@@ -45,6 +46,7 @@ from keras_optx.optimizers import (
     Shampoo,
     Yogi,
 )
+from keras_optx.optimizers.lbfgs import LBFGS
 from keras_optx.settings.groups import Group
 from keras_optx.settings.layerwise import layerwise_decay
 from keras_optx.wrapper import Wrapper
@@ -62,6 +64,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LARS",
+    "LBFGS",
     "SGD",
     "SOAP",
     "SWA",
@@ -92,6 +95,7 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "RateCurve",
     "ScheduleFreeAdamW",
     "Shampoo",
     "Wrapper",
@@ -100,6 +104,7 @@ __all__ = [
     "compat",
     "create",
     "deserialize",
+    "find_learning_rate",
     "from_keras",
     "get",
     "guards",

@@ -5,12 +5,12 @@ from typing import Any
 import keras
 
 from keras_optx.backends import keras_internals
-from keras_optx.engine import Engine, reports
+from keras_optx.engine import Engine, averaging, reports
 from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.settings.groups import Group
-from keras_optx.settings.hyperparameters import check_integer
+from keras_optx.settings.hyperparameters import Flag, check_integer
 
-__all__ = ["LogStats", "Unfreeze"]
+__all__ = ["LogStats", "Unfreeze", "UseAverage"]
 
 Logs = dict[str, Any] | None
 
@@ -129,3 +129,48 @@ class Unfreeze(_OptimizerCallback):
         """It has after an earlier `fit`, or in a model that was saved after the unfreezing."""
         own = {id(weight) for layer in self.layers for weight in layer.weights}
         return any(r.added and set(map(id, r.selection.members())) == own for r in self._engine.groups.records())
+
+
+class UseAverage(_OptimizerCallback):
+    """Has `fit` validate at the weights of `optimizer.averaged()`, and holds them from an epoch's end to the next.
+
+    Callbacks that are listed after it, such as `ModelCheckpoint` and `EarlyStopping`, so keep the average. Those that
+    have to keep the weights in training, such as `BackupAndRestore`, come before it.
+
+    Args:
+        keep: Whether `fit` ends at the average. If not, it ends at the weights in training, and can go on exactly.
+    """
+
+    def __init__(self, keep: bool = True) -> None:
+        super().__init__()
+        self.keep = Flag().check(keep, "keep")
+        self._swap: averaging.Swap | None = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        averaging.check_has_average(self._engine)
+        self._leave()  # After a `fit` that was interrupted.
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._leave()
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        self._enter()
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        self._leave()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._enter()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._leave(self.keep)
+
+    def _enter(self) -> None:
+        if not (engine := self._engine).is_at_averages:
+            self._swap = averaging.Swap(engine)
+
+    def _leave(self, keep: bool = False) -> None:
+        swap, self._swap = self._swap, None
+        if swap:
+            keras_internals.attach_state(self.model)
+            swap.keep() if keep else swap.undo()

@@ -18,10 +18,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import keras
 import numpy as np
 
-from keras_optx.ir.expression import Operand, Value, either, limit, minimum, one_minus_power, sqrt, where
+from keras_optx.backends import Tensor, backend
+from keras_optx.ir.expression import Operand, Value, call, either, limit, maximum, minimum, one_minus_power, sqrt, where
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import hyperparameters
-from keras_optx.settings.hyperparameters import Choice, Constant, Count, Flag, Number, declared_settings
+from keras_optx.settings.hyperparameters import Choice, Constant, Count, Epsilon, Flag, Number, declared_settings
 from keras_optx.step import declarations
 from keras_optx.step.pipeline import Arguments
 from keras_optx.step.rule import Hyperparameters, Slots
@@ -29,6 +30,7 @@ from keras_optx.step.stage import GradientStage
 from keras_optx.step.watch import MODES, ORDER, SCOPES, Watch
 
 __all__ = [
+    "ClipAdaptive",
     "ClipMoment",
     "ClipMomentNorm",
     "ClipNorm",
@@ -46,6 +48,7 @@ MAX_GUARDS = 16
 
 _NORM_EPSILON = 1e-6
 _LARGEST_SQUARE = float(np.finfo(np.float32).max)
+_ROOM_FOR_SQUARES = 2.0**-30  # Sizes from 1e-10 to 1e28 then have squares that float32 holds.
 _UNDECLARED = Number("[-inf, inf]")
 _register = keras.saving.register_keras_serializable("keras_optx")
 
@@ -165,6 +168,43 @@ class ClipNorm(Guard):
         # fmt: off
         def __init__(
             self, limit: Any, order: float = 2, scope: str = "global",
+        ) -> None: ...
+        # fmt: on
+
+
+def _unit_norms(x: Tensor) -> Tensor:
+    shape = tuple(x.shape)
+    is_one_unit = sum(size != 1 for size in shape) <= 1
+    summed = len(shape) if is_one_unit else 1 if len(shape) <= 3 else len(shape) - 1
+    scaled = x * _ROOM_FOR_SQUARES
+    squares = backend.sum(scaled * scaled, tuple(range(summed)))
+    return backend.apply("sqrt", backend.reshape(squares, (*[1] * summed, *shape[summed:]))) / _ROOM_FOR_SQUARES
+
+
+@_register
+class ClipAdaptive(Guard):
+    """`g *= min(1, limit * max(norm(w), epsilon) / norm(g))`, for each output unit by itself.
+
+    As in Optax, the norms are along the first axis of a kernel that has two or three, along all but the last if it has
+    more, and over the whole of a vector. It is not elementwise, so it makes sparse gradients dense. A group with
+    `limit=float("inf")` is left alone, as the paper leaves the last layer.
+
+    Reference: Brock et al., 2021, "High-performance large-scale image recognition without normalization".
+    """
+
+    limit = Number("(0, inf]", default=0.01)
+    epsilon = Epsilon("(0, inf)", default=1e-3)
+
+    @staticmethod
+    def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
+        size, bound = call(_unit_norms, g), h.limit * maximum(call(_unit_norms, w), h.epsilon)
+        watch.note_clip(watch.norm(size > bound, math.inf, "variable"))
+        return g * where(size > bound, bound / maximum(size, _NORM_EPSILON), 1.0)
+
+    if TYPE_CHECKING:  # Written by `./dev signatures`.
+        # fmt: off
+        def __init__(
+            self, limit: Any = 0.01, epsilon: Any = 0.001,
         ) -> None: ...
         # fmt: on
 

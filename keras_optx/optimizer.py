@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -234,6 +235,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         entries = engine.roster.enrol(as_list(variables, "variables"))
         if not self.built:
             self.built, self._io.is_built_by_keras = True, engine.link.look().model is not None
+            reports.warn_of_idle_options(engine)
         is_resumed = self._io.after_build([entry for entry in entries if entry.index >= known])
         if self._io.waiting_arrays and entries:
             weight_files.finish_setting(engine, self._io)
@@ -374,9 +376,16 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
 
     # The weight average.
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """A scope, to evaluate or save in, where the variables hold their averages. It restores them bit for bit.
+
+        The average is that of `use_ema`; or else of `SWA`, or the point at which `ScheduleFreeAdamW` is best.
+        """
+        return averaging.at_averages(self._engine)
+
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Overwrites the variables with their averages, if there are any. `fit` calls it when it ends."""
-        averaging.overwrite_with_averages(self._engine.store, var_list)
+        averaging.overwrite_with_averages(self._engine, var_list)
         reports.warn_if_skipping(self._engine)
         reports.warn_if_never_trained(self._engine, var_list)
 

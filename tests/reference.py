@@ -23,6 +23,7 @@ class Reference:
         self.weights = [np.array(w, "float64") for w in weights]
         self.averages = [w.copy() for w in self.weights]
         self.first, self.slow = list(self.weights), list(self.weights)
+        self.samples = [[] for _ in weights]
         self.numbers = [{} for _ in weights]
         self.slots = [collections.defaultdict(lambda w=w: np.zeros(w.shape)) for w in self.weights]
         self.counts = collections.Counter()
@@ -97,7 +98,11 @@ class Reference:
             limit = _norm([np.asarray(limits[i])[compared[i]] for i in members], order)
         size = _norm([np.asarray(g[i])[compared[i]] for i in members], order) + 1e-6
         acts = any(compared[i].any() for i in members)
-        if kind in ("ClipValue", "ClipMoment"):
+        if kind == "ClipAdaptive":  # No shape in the table has more than three axes.
+            for i in members:
+                own, size = (np.sqrt(np.sum(x**2, 0 if x.ndim else None)) for x in (self.weights[i], g[i]))
+                g[i] = g[i] * np.minimum(1, limit * np.maximum(own, 1e-3) / size)
+        elif kind in ("ClipValue", "ClipMoment"):
             g.update({i: np.where(compared[i], np.clip(g[i], -limits[i], limits[i]), g[i]) for i in members})
         elif kind.startswith("Clip"):
             g.update({i: g[i] * min(1, limit / size) for i in members if acts})
@@ -120,12 +125,20 @@ class Reference:
         decay = (h["weight_decay"] or 0) * w * {"scaled": h["lr"], "absolute": 1, "rule": 0}[h["weight_decay_mode"]]
         h.update(first_weight=self.first[i], numbers=self.numbers[i], norm=lambda x: _norm([np.asarray(x)[touched]]))
         step = self.rule(np.asarray(g + (h["l2"] or 0) * w), w - decay, slots, h, self.counts[i]) if w.size else 0
+        if h["cautious"]:
+            agrees = (step * (g + (h["l2"] or 0) * w) > 0) & touched
+            step = step * agrees / max(agrees.sum() / touched.sum(), 1e-3)
+        decay = decay + h["numbers"].pop("decay", 0)
+        decay = decay * (step * w >= 0) if h["cautious_weight_decay"] else decay
         slots.update({name: np.where(touched, new, before.get(name, 0)) for name, new in slots.items()})
         w = np.where(touched, w - h["update_scale"] * (decay + step), w)
         if h["sync_period"] and self.counts[i] % h["sync_period"] == 0:
             w = self.slow[i] = self.slow[i] + h["slow_step_size"] * (w - self.slow[i])
+        if h["period"] and self.counts[i] > h["start"] and (self.counts[i] - h["start"]) % h["period"] == 0:
+            self.samples[i].append(w)
         if h["use_ema"]:
             mu = h["ema_momentum"] if self.counts[i] > 1 else 0
+            mu = min(mu, 1 - self.counts[i] ** (-2 / 3)) if h["ema_warmup"] else mu
             self.averages[i] = mu * self.averages[i] + (1 - mu) * w
             if h["ema_overwrite_frequency"] and updates % h["ema_overwrite_frequency"] == 0:
                 w = self.averages[i]
@@ -135,3 +148,5 @@ class Reference:
         for i, average in enumerate(self.averages):
             if self.hyperparameters(i)["use_ema"]:
                 self.weights[i] = average
+            elif self.samples[i]:
+                self.weights[i] = np.mean(self.samples[i], 0)

@@ -1,10 +1,12 @@
 """Each rule in float64 NumPy, as its paper or its library states it. They share no code with the package.
 
 A rule takes the gradient, the weight, its slots (zeros when first read) and the hyperparameters, and returns the step.
-`h["numbers"]` keeps what is one number for the variable, and `h["norm"]` covers the touched rows.
+`h["numbers"]` keeps what is one number for the variable, and `h["norm"]` covers the touched rows. A rule
+may leave its decay in `h["numbers"]["decay"]`.
 """
 
 import numpy as np
+import scipy.linalg
 
 COMMON = {
     "weight_decay_mode": "scaled",
@@ -167,16 +169,69 @@ def _adafactor(g, w, s, h, t):
 
 @_rule("Muon", weight_decay=0.004, weight_decay_mode="rule", adam_weight_decay=0.004, nesterov=True, rms_rate=0.2)
 def _muon(g, w, s, h, t):
-    if g.ndim != 2:
-        lr = h["lr"] * (h["adam_lr_ratio"] or 1)
-        return _adam(g, w, s, h | _ADAM | {"lr": lr}, t) + h["lr"] * h["adam_weight_decay"] * w
-    s["m"] = 0.95 * s["m"] + g
-    left, values, right = np.linalg.svd(g + 0.95 * s["m"] if h["nesterov"] else s["m"], full_matrices=False)
+    if g.ndim < 2 or (g.ndim > 2 and not h["flatten"]):
+        h["numbers"]["decay"] = h["lr"] * h["adam_weight_decay"] * w
+        return _adam(g, w, s, h | _ADAM | {"lr": h["lr"] * (h["adam_lr_ratio"] or 1)}, t)
+    s["m"], h["numbers"]["decay"] = 0.95 * s["m"] + g, h["lr"] * _own_decay(w, h)
+    x = _matrix(g + 0.95 * s["m"] if h["nesterov"] else s["m"], h)
+    left, values, right = np.linalg.svd(x, full_matrices=False)
     values = values / (np.linalg.norm(values) + 1e-7)
     for _ in range(5):
         values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    scale = h["rms_rate"] * np.sqrt(max(g.shape)) if h["rms_rate"] else 1
-    return h["lr"] * (scale * (left * values) @ right + _own_decay(w, h))
+    scale = h["rms_rate"] * np.sqrt(max(x.shape)) if h["rms_rate"] else 1
+    return h["lr"] * scale * ((left * values) @ right).reshape(g.shape)
+
+
+def _matrix(x, h):
+    """Of the shapes in the table, the squarest has the last axis for its columns."""
+    return x.reshape(int(np.prod(x.shape[: h["matrix_split"] or -1])), -1)
+
+
+def _grams(g, h):
+    """Those of the sides that are short enough, by axis."""
+    kept, x = h["numbers"], _matrix(g, h) if g.ndim > 1 else None
+    axes = [axis for axis in (0, 1) if g.ndim > 1 and x.shape[axis] <= h["max_precondition_dim"]]
+    for axis in axes:
+        kept["gram", axis] = 0.99 * kept.get(("gram", axis), 0) + 0.01 * (x.T @ x if axis else x @ x.T)
+    return {axis: kept["gram", axis] for axis in axes}
+
+
+_PRECONDITIONED = {"epsilon_mode": "corrected", "bias_correction": True, "beta_2": 0.99, "epsilon": 1e-8}
+_PRECONDITIONED |= {"weight_decay": 0.004, "precondition_frequency": 10, "max_precondition_dim": 2048}
+
+
+@_rule("Shampoo", **_PRECONDITIONED)
+def _shampoo(g, w, s, h, t):
+    step, grams, kept = _adam(g, w, s, h, t), _grams(g, h), h["numbers"]
+    if not grams:
+        return step
+    x = _matrix(s["m"], h)
+    for axis, gram in grams.items():
+        if t < h["precondition_frequency"] or t % h["precondition_frequency"] == 0:
+            ridge = h["matrix_epsilon"] * np.linalg.norm(gram, 2) * np.eye(len(gram))
+            kept["root", axis] = scipy.linalg.fractional_matrix_power(gram + ridge, -1 / (2 * len(grams))).real
+        x = x @ kept["root", axis] if axis else kept["root", axis] @ x
+    return (x * np.linalg.norm(step) / np.linalg.norm(x)).reshape(g.shape)
+
+
+@_rule("SOAP", **_PRECONDITIONED)
+def _soap(g, w, s, h, t):
+    """On one side."""
+    kept = h["numbers"]
+    if not (grams := _grams(g, h)):
+        return _adam(g, w, s, h, t)
+    ((axis, gram),) = grams.items()
+    if t == 1:
+        kept.update(basis=np.linalg.eigh(gram)[1][:, ::-1], v=0)
+        return 0 * g
+    m, basis = _average(s, "m", g, h["beta_1"], t - 1), kept["basis"]
+    x, m = (basis.T @ np.moveaxis(_matrix(y, h), axis, 0) for y in (g, m))
+    _average(kept, "v", x**2, h["beta_2"], t - 1)
+    step = basis @ (h["lr"] * np.sqrt(1 - h["beta_2"] ** (t - 1)) * m / (np.sqrt(kept["v"]) + h["epsilon"]))
+    if (t - 1) % h["precondition_frequency"] == 0:
+        order = np.argsort(-np.diag(basis.T @ gram @ basis))
+        kept.update(basis=np.linalg.qr(gram @ basis[:, order])[0], v=kept["v"][order])
+    return np.moveaxis(step, 0, axis).reshape(g.shape)
 
 
 @_rule("ScheduleFreeAdamW", learning_rate=0.0025, epsilon=1e-8)
@@ -240,3 +295,4 @@ def _ademamix(g, w, s, h, t):
 
 
 _rule("Lookahead", **_ADAM, sync_period=5, slow_step_size=0.5)(_adam)  # The table's wraps Adam. `Reference` syncs.
+_rule("SWA", **_ADAM)(_adam)

@@ -27,7 +27,7 @@ class Case(NamedTuple):
     def optimizer(self, variables):
         groups = [ox.Group([variables[i] for i in positions], **overrides) for positions, overrides in self.groups]
         guards = [getattr(ox.guards, kind)(**arguments) for kind, arguments in self.guards]
-        inner = [ox.Adam()] if self.name == "Lookahead" else []
+        inner = [ox.Adam()] if self.name in ("Lookahead", "SWA") else []
         return getattr(ox, self.name)(*inner, **self.arguments, groups=groups, guards=guards)
 
     def reference(self, weights):
@@ -112,6 +112,18 @@ OURS = [
         ),
     ),
     Case("SGD", {**RATE, "momentum": 0.5}, groups=(([0], {"learning_rate": FALLING}), ([3, 4], {"momentum": 0.0}))),
+    # A side that is longer than the other has no one first basis, so here it is left alone.
+    Case("SOAP", {**RATE, "max_precondition_dim": 5, "precondition_frequency": 3, "epsilon": 1e-3}),
+    Case("Shampoo", {**RATE, "precondition_frequency": 3, "matrix_epsilon": 0.01, "global_clipnorm": 5.0}),
+    Case(
+        "Shampoo",
+        {"learning_rate": FALLING, "matrix_epsilon": 0.01, "max_precondition_dim": 7, "gradient_accumulation_steps": 2},
+        groups=(([3], {"matrix_split": 1, "cautious": True}),),
+    ),
+    Case("Muon", {"learning_rate": 0.01, "flatten": True, "cautious_weight_decay": True, "weight_decay": 0.5}),
+    Case("SWA", {**RATE, "start": 2, "period": 3}, (([4], {"lazy": True}),)),
+    Case("AdamW", {**RATE, "weight_decay": 0.3, "cautious": True, "cautious_weight_decay": True, "lazy": True}),
+    Case("Lion", {**RATE, "cautious": True, "use_ema": True, "ema_warmup": True, "ema_momentum": 0.7}),
 ]
 
 _TWO_GROUPS = (([0, 4], {"lr_multiplier": 0.5}),)
@@ -144,6 +156,8 @@ GUARDED = [
     _guarded(("SkipNonFinite", {"mode": "gradient"}), clipvalue=3.0),
     _guarded(("ClipMoment", _MOMENT), ("SkipOnNorm", {"limit": 40.0}), ("SkipOnMomentNorm", _MOMENT)),
     Case("Adam", RATE, guards=(("SkipOnNorm", {"limit": 25.0, "scope": "variable"}),)),
+    _guarded(("ClipAdaptive", {"limit": 2.0})),
+    Case("Shampoo", {**RATE, "matrix_epsilon": 0.01}, guards=(("SkipOnNorm", {"limit": 25.0}),)),
 ]
 
 SHAPES = [(5, 7), (19,), (), (2, 3, 4), (12, 3)]

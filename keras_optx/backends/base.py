@@ -261,6 +261,10 @@ class Backend(Placement, abc.ABC):
         """`step`, which reads and writes `variables`, jitted if the backend can."""
         return step
 
+    def traced(self, function: Function, variables: Sequence[Variable]) -> Function:
+        """`function` of tensors, which only reads `variables`, as a graph if the backend has those."""
+        return function
+
     def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
         """Runs `action`, which reads and writes `variables`, if `condition` holds."""
         if condition:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from keras_optx.optimizer import Optimizer
+import keras
 
-AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+AnyOptimizer = TypeVar("AnyOptimizer", bound=keras.optimizers.Optimizer)
 
 
 class Their(NamedTuple):

@@ -1,11 +1,17 @@
-"""The weight average, outside the step."""
+"""Averages of the weights, outside the step: the moving one, and those that an optimizer keeps in its own slots."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from keras_optx.backends import Variable, backend
+from keras_optx.backends import Remote, Tensor, Variable, backend
+from keras_optx.engine.engine import Engine
+from keras_optx.settings import hyperparameters
+from keras_optx.state import blocks
 from keras_optx.state.entry import Entry
 from keras_optx.state.slots import UPDATES
 from keras_optx.state.store import Store
+from keras_optx.step.stage import UpdateStage
 from keras_optx.step.stages import AVERAGE
 
 
@@ -30,11 +36,98 @@ def averages(store: Store) -> list[Variable]:
     return [entry.whole(AVERAGE) for entry in entries]
 
 
-def overwrite_with_averages(store: Store, variables: Sequence[Variable]) -> None:
-    entries = [entry for entry in map(store.find, variables) if entry and AVERAGE in entry.needs.slots]
-    if entries:
-        counts = backend.unstack(store.counts(UPDATES, entries).read())
-        for entry, count in zip(entries, counts, strict=True):
-            current, average = backend.read(entry.variable), backend.read(entry.whole(AVERAGE))
-            average = backend.as_complex(average) if entry.is_complex else backend.cast(average, entry.dtype)
-            backend.write(entry.variable, backend.apply("where", count, average, current))
+def overwrite_with_averages(engine: Engine, variables: Sequence[Variable]) -> None:
+    """What training ends with."""
+    keeper = _keeper(engine)
+    found = [entry for entry in map(engine.store.find, variables) if entry]
+    _overwrite(engine, _with_average(engine, found, keeper is not None and keeper.ends_at_average))
+
+
+@contextlib.contextmanager
+def at_averages(engine: Engine) -> Iterator[None]:
+    if engine.is_at_averages:
+        yield
+        return
+    swap = Swap(engine)
+    try:
+        yield
+    finally:
+        swap.undo()
+
+
+def check_has_average(engine: Engine) -> None:
+    settings = engine.settings
+    if _keeper(engine) is None and not any(settings.get(group, "use_ema") for group in range(len(settings.groups))):
+        raise ValueError(
+            "The optimizer keeps no average of the weights. Use `use_ema=True`, `SWA` or `ScheduleFreeAdamW`."
+        )
+
+
+class Swap:
+    """Gives the variables their averages. Their own values wait on the host, and so take no device memory."""
+
+    def __init__(self, engine: Engine) -> None:
+        check_has_average(engine)
+        engine.check_attached()
+        entries = _with_average(engine, engine.store.listed(), _keeper(engine) is not None)
+        self._engine, self._steps = engine, backend.to_numpy(engine.iterations)
+        self._values = [(entry.variable, backend.to_numpy(entry.variable)) for entry in entries]
+        _overwrite(engine, entries)
+        engine.is_at_averages = True
+
+    def keep(self) -> None:
+        self._engine.is_at_averages = False
+
+    def undo(self) -> None:
+        self.keep()
+        for variable, value in self._values:
+            blocks.assign(variable, value)
+        if backend.to_numpy(self._engine.iterations) != self._steps:  # A traced step cannot refuse.
+            raise RuntimeError("The optimizer took steps within `averaged()`. They are lost from the weights.")
+
+
+def _keeper(engine: Engine) -> Any:
+    """The outermost optimizer that has an average of its own."""
+    owners = reversed(engine.pipeline.owners)
+    return next((owner for owner in owners if owner.averaged_weight is not UpdateStage.averaged_weight), None)
+
+
+def _with_average(engine: Engine, entries: Sequence[Entry], counts_keepers: bool) -> list[Entry]:
+    chosen = [entry for entry in entries if counts_keepers or AVERAGE in entry.needs.slots]
+    for table in (entry for entry in chosen if isinstance(entry.variable, Remote)):
+        engine.warn_once(("average", table.index), f"Table '{table.name}' is on servers, so it is not averaged.")
+    return [entry for entry in chosen if not isinstance(entry.variable, Remote)]
+
+
+def _overwrite(engine: Engine, entries: Sequence[Entry]) -> None:
+    counts = backend.unstack(engine.store.counts(UPDATES, entries).read()) if entries else ()
+    averages = [_average_of(engine, entry) for entry in entries]  # All first, since one may be refused.
+    for entry, count, average in zip(entries, counts, averages, strict=True):
+        average = backend.as_complex(average) if entry.is_complex else backend.cast(average, entry.dtype)
+        backend.write(entry.variable, backend.apply("where", count, average, backend.read(entry.variable)))
+
+
+class _Attributes:
+    def __init__(self, look_up: Callable[[str], Any]) -> None:
+        self._look_up = look_up
+
+    def __getattr__(self, name: str) -> Any:
+        return self._look_up(name)
+
+
+def _average_of(engine: Engine, entry: Entry) -> Tensor:
+    if AVERAGE in entry.needs.slots:
+        return backend.read(entry.whole(AVERAGE))
+
+    def slot(name: str) -> Tensor:
+        spec = next(spec for spec in entry.needs.slots if spec.name == name)
+        return backend.cast(backend.read(entry.whole(spec)), entry.arithmetic_dtype)
+
+    def setting(name: str) -> Any:
+        value = engine.settings.get(entry.group, name)
+        last_step = max(int(backend.to_numpy(engine.iterations)) - 1, 0) if callable(value) else 0
+        return float(hyperparameters.evaluate(value, last_step)) if hyperparameters.is_dynamic(value) else value
+
+    weight = backend.read(entry.variable)
+    weight = backend.as_pairs(weight) if entry.is_complex else backend.cast(weight, entry.arithmetic_dtype)
+    return _keeper(engine).averaged_weight(weight, _Attributes(slot), _Attributes(setting))

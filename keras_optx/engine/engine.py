@@ -63,6 +63,7 @@ class Engine:
             pipeline.pooled_settings,
         )
         self.revision = 0  # Rises whenever steps have to be planned again.
+        self.is_at_averages = False  # Whether the variables hold those for now, and so cannot be trained.
         self.lookups: dict[int, str | None] = {}  # The ids of variables that were looked up, and why not by rows.
         self._warned: set[Any] = set()
 

@@ -58,6 +58,20 @@ def warn_if_never_trained(engine: Engine, variables: Sequence[Variable]) -> None
             )
 
 
+def warn_of_idle_options(engine: Engine) -> None:
+    settings = engine.settings
+
+    def is_on(name: str) -> bool:
+        values = [settings.get(group, name) for group in range(len(settings.groups))]
+        return any(hyperparameters.is_dynamic(value) or value for value in values)
+
+    for name, spec in settings.specs.items():
+        if spec.needs and is_on(name):
+            needed = [other for other in settings.specs if other != name and other.endswith(spec.needs)]
+            if not any(map(is_on, needed)):
+                engine.warn_once(name, f"Argument `{name}` has no effect without `{spec.needs}`.")
+
+
 def watch_eager_steps(engine: Engine, calls: int) -> None:
     """Looks now and then for a run of skipped steps, where there is no device to wait for."""
     if calls % _SKIPS_WORTH_A_WARNING == 0 and backend.is_cpu_only():

@@ -43,6 +43,8 @@ class Stepper:
     def entries_for(self, action: Action, variables: Any) -> tuple[Entry, ...]:
         """Those of a call's variables, which get their state if they are new."""
         engine, owner = self.engine, self.engine.owner
+        if engine.is_at_averages:
+            raise RuntimeError("The optimizer cannot take a step within `averaged()`.")
         if action is Action.ACCUMULATE and engine.micro_batches > 1:
             raise ValueError("Use either `accumulate` or `gradient_accumulation_steps`, not both.")
         if variables is None and not owner.built:

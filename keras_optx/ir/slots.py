@@ -92,7 +92,7 @@ class SlotSpec(NamedTuple):
         return math.prod(self.shape_for(variable_shape)) * _BYTES[codes.tensor_dtype(self.dtype_for(variable_dtype))]
 
     def stored_as(self, slot_dtype: str | None, holds: str = Holds.SUM, by_rows: bool = False) -> "SlotSpec":
-        """In the type that `slot_dtype` asks for. Those of other shapes, and copies of the weights, stay as they are."""
+        """In the type that `slot_dtype` asks for. Those of other shapes, and copies of the weights, stay wide."""
         is_exempt = (
             self.per_row or self.per_variable or self.has_own_shape or self.keeps_precision or self.copies_weight
         )

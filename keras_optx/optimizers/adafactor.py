@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.terms import DECAY_MODES
 from keras_optx.rules import (
+    Choice,
     Epsilon,
     Flag,
     Hyperparameters,
@@ -35,7 +37,12 @@ class Adafactor(Optimizer):
     It is not elementwise, so it runs portably and densely. Unlike Keras's, it stores no full `v` for a matrix.
     As in Keras, `relative_step` changes nothing.
 
-    The arguments are Keras's and those of `keras_optx.Optimizer`.
+    Args:
+        epsilon_mode: `"added"`, as above; or `"floor"`, as in PyTorch, where `epsilon_1` is instead the least that
+            `mean(r)` and `sqrt(v)` can be.
+        weight_decay_mode: With `"rule"`, `rms(w)` is taken before the decay, as in PyTorch.
+
+    The other arguments are Keras's and those of `keras_optx.Optimizer`.
 
     Reference: Shazeer and Stern, 2018, "Adafactor: adaptive learning rates with sublinear memory cost".
     """
@@ -47,26 +54,36 @@ class Adafactor(Optimizer):
     epsilon_2 = Epsilon(default=1e-3)
     clip_threshold = Number("(0, inf]", default=1.0)
     relative_step = Flag(default=True)
+    epsilon_mode = Choice("added", "floor", default="added")
+    weight_decay_mode = Choice(*DECAY_MODES, default="scaled")
 
     def variable_options(self, variable: Any) -> dict[str, bool]:
         return {"factored": len(variable.shape) >= 2}
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
-        square, decay = g * g, 1 - h.t**h.beta_2_decay
+        has_floor = h.epsilon_mode == "floor"
+        square, decay, added = g * g, 1 - h.t**h.beta_2_decay, 0.0 if has_floor else h.epsilon_1
         if h.factored:
-            rows = state.row_velocity = moving_average(state.row_velocity, mean(square, -1) + h.epsilon_1, decay)
-            columns = moving_average(state.column_velocity, mean(square, -2) + h.epsilon_1, decay)
-            state.column_velocity = columns
+            rows = state.row_velocity = moving_average(state.row_velocity, mean(square, -1) + added, decay)
+            columns = state.column_velocity = moving_average(state.column_velocity, mean(square, -2) + added, decay)
+        else:
+            state.velocity = moving_average(state.velocity, square + added, decay)
+        if h.factored and not has_floor:
             # Root by root, since the product of an idle row's and an idle column's would underflow.
             u = g * (sqrt(mean(rows, -2)) / sqrt(rows)) * columns**-0.5
             u_square = mean(square / columns, -1) / rows * mean(rows, -2)  # By rows, so that `u` is never stored.
         else:
-            state.velocity = moving_average(state.velocity, square + h.epsilon_1, decay)
-            u = g / sqrt(state.velocity)
+            v = rows / maximum(mean(rows, -2), h.epsilon_1) * columns if h.factored else state.velocity
+            u = g / (maximum(sqrt(v), h.epsilon_1) if has_floor else sqrt(v))
             u_square = u * u
         rate = minimum(h.learning_rate, h.t**-0.5) * maximum(h.epsilon_2, sqrt(mean(w * w)))
         return rate / maximum(1.0, sqrt(mean(u_square)) / h.clip_threshold) * u
+
+    @staticmethod
+    def share_to_decay(state: Slots, h: Hyperparameters) -> Value | None:
+        is_ours = h.weight_decay is not None and h.weight_decay_mode == "rule"
+        return h.learning_rate * h.weight_decay if is_ours else None
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.
         # fmt: off
@@ -80,6 +97,6 @@ class Adafactor(Optimizer):
             lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
             slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "added",
         ) -> None: ...
         # fmt: on

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_optx.optimizer import Optimizer
-from keras_optx.optimizers.terms import toward
-from keras_optx.rules import Epsilon, Hyperparameters, Number, Slot, Slots, Value, maximum, one_minus_power
+from keras_optx.optimizers.terms import EPSILON_MODES, toward
+from keras_optx.rules import Choice, Epsilon, Hyperparameters, Number, Slot, Slots, Value, maximum, one_minus_power
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -17,7 +17,10 @@ class Adamax(Optimizer):
         u = max(beta_2 * u, abs(g))
         w -= learning_rate / (1 - beta_1**t) * m / (u + epsilon)
 
-    The arguments are Keras's and those of `keras_optx.Optimizer`.
+    Args:
+        epsilon_mode: `"outside"`, as above; or `"inside"`, as in PyTorch, where it is added to `abs(g)` instead.
+
+    The other arguments are Keras's and those of `keras_optx.Optimizer`.
 
     Reference: Kingma and Ba, 2015, "Adam: a method for stochastic optimization", section 7.
     """
@@ -27,12 +30,15 @@ class Adamax(Optimizer):
     beta_1 = Number("[0, 1)", default=0.9)
     beta_2 = Number("[0, 1]", default=0.999)
     epsilon = Epsilon(default=1e-7)
+    epsilon_mode = Choice(*EPSILON_MODES, default="outside")
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         state.momentum = toward(state.momentum, g, h.beta_1)
-        state.norm = maximum(h.beta_2 * state.norm, abs(g))
-        return h.learning_rate / one_minus_power(h.beta_1, h.t) * state.momentum / (state.norm + h.epsilon)
+        is_inside = h.epsilon_mode == "inside"
+        state.norm = maximum(h.beta_2 * state.norm, abs(g) + h.epsilon if is_inside else abs(g))
+        size = state.norm if is_inside else state.norm + h.epsilon
+        return h.learning_rate / one_minus_power(h.beta_1, h.t) * state.momentum / size
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.
         # fmt: off
@@ -45,6 +51,6 @@ class Adamax(Optimizer):
             gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
             slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, epsilon_mode: str = "outside",
         ) -> None: ...
         # fmt: on

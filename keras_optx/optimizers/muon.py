@@ -26,6 +26,7 @@ from keras_optx.rules import (
     sqrt,
 )
 
+SMALLEST_NORM = 1e-7
 _STEPS_ON_THE_GRAM = 3  # Each one more would multiply the rounding errors by 12.
 
 
@@ -37,7 +38,7 @@ def _orthogonalized(steps: int, x: Tensor, a: Tensor, b: Tensor, c: Tensor) -> T
     """
     side, (short, long) = LEFT if x.shape[1] <= x.shape[2] else RIGHT, sorted(x.shape[1:])
     stride = _STEPS_ON_THE_GRAM if long > 1.5 * short else 1
-    x = x / (backend.apply("sqrt", total(x * x)) + 1e-7)
+    x = x / (backend.apply("sqrt", total(x * x)) + SMALLEST_NORM)
     diagonal = a * backend.cast(backend.arange(short)[:, None] == backend.arange(short), backend.dtype_of(x))
     for first in range(0, steps, stride):
         gram = side.gram(x)
@@ -99,7 +100,7 @@ class Muon(Optimizer):
             matrices too. Biases and norms of any shape, and single rows or columns, then go to AdamW.
         matrix_split: With `flatten`, how many axes make the rows. By default, as many as give the squarest matrix.
         scale_mode: `"rms"`, as above; or `"aspect"`, PyTorch's default, which multiplies `x` only by
-            `sqrt(max(1, outputs / inputs))`. The outputs are the columns of a variable named "kernel", and else the rows.
+            `sqrt(max(1, outputs / inputs))`. The outputs are the columns of a "kernel", and else the rows.
 
     The other arguments are Keras's and those of `keras_optx.Optimizer`.
 
@@ -144,7 +145,7 @@ class Muon(Optimizer):
         return (_matrix_step if h.orthogonal else _adam_step)(bounded(g), state, h)
 
     @staticmethod
-    def decay_rate(state: Slots, h: Hyperparameters) -> Value | None:
+    def share_to_decay(state: Slots, h: Hyperparameters) -> Value | None:
         decay = h.weight_decay if h.orthogonal else h.adam_weight_decay
         return h.learning_rate * decay if decay is not None and h.decays else None
 

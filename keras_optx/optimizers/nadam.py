@@ -6,18 +6,21 @@ import keras
 
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers.terms import over_root, update_moments
-from keras_optx.rules import Epsilon, Hyperparameters, Number, Slot, Slots, Value
+from keras_optx.rules import Constant, Epsilon, Hyperparameters, Number, Slot, Slots, Value
 
 
 @keras.saving.register_keras_serializable("keras_optx")
 class Nadam(Optimizer):
     """`Adam` with Nesterov momentum, which warms up. With Adam's `m` and `v`:
 
-        mu(t) = beta_1 * (1 - 0.96**t / 2),  P(t) = mu(1) * ... * mu(t)
+        mu(t) = beta_1 * (1 - 0.96**(momentum_decay * t) / 2),  P(t) = mu(1) * ... * mu(t)
         x = mu(t + 1) * m / (1 - P(t + 1)) + (1 - mu(t)) * g / (1 - P(t))
         w -= learning_rate * x / (sqrt(v / (1 - beta_2**t)) + epsilon)
 
-    The arguments are Keras's and those of `keras_optx.Optimizer`.
+    Args:
+        momentum_decay: How fast it warms up. Keras's is 1, and PyTorch's 0.004.
+
+    The other arguments are Keras's and those of `keras_optx.Optimizer`.
 
     Reference: Dozat, 2016, "Incorporating Nesterov momentum into Adam".
     """
@@ -27,10 +30,11 @@ class Nadam(Optimizer):
     beta_1 = Number("[0, 1)", default=0.9)
     beta_2 = Number("[0, 1)", default=0.999)
     epsilon = Epsilon(default=1e-7)
+    momentum_decay = Constant(default=1.0)
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
-        now, following = (h.beta_1 * (1 - 0.96**t / 2) for t in (h.t, h.t + 1))
+        now, following = (h.beta_1 * (1 - 0.96 ** (h.momentum_decay * t) / 2) for t in (h.t, h.t + 1))
         product = state.momentum_product = state.momentum_product * now
         update_moments(g, state, h.beta_1, h.beta_2)
         ahead = following / (1 - product * following) * state.momentum + (1 - now) / (1 - product) * g
@@ -47,6 +51,6 @@ class Nadam(Optimizer):
             gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
             slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False,
+            cautious_weight_decay: bool = False, ema_warmup: bool = False, momentum_decay: float = 1.0,
         ) -> None: ...
         # fmt: on

@@ -83,7 +83,7 @@ class Prodigy(Optimizer):
         return d * _rate(h) * state.momentum / (sqrt(state.velocity) + state.distance * h.epsilon)
 
     @staticmethod
-    def decay_rate(state: Slots, h: Hyperparameters) -> Value | None:
+    def share_to_decay(state: Slots, h: Hyperparameters) -> Value | None:
         return None if h.weight_decay is None else state.last_distance * _rate(h) * h.weight_decay
 
     @property

@@ -5,21 +5,25 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_optx.optimizer import Optimizer
-from keras_optx.optimizers.terms import corrections, largest_velocity, over_root, toward, update_moments
-from keras_optx.rules import Epsilon, Flag, Hyperparameters, Number, Slot, Slots, Value, sqrt, where
+from keras_optx.optimizers.terms import corrections, largest_velocity, over_root, root, toward, update_moments
+from keras_optx.rules import Choice, Epsilon, Flag, Hyperparameters, Number, Slot, Slots, Value, sqrt, where
 
 
 def _step(state: Slots, h: Hyperparameters, rectify: bool) -> Value:
     first, second = corrections(h.beta_1, h.beta_2, h.t)
     rate, velocity = h.learning_rate / first, largest_velocity(state, h)
+
+    def adapted(scale: Value) -> Value:
+        if h.epsilon_mode == "outside":
+            return state.momentum * (scale * sqrt(second)) / root(velocity, h)
+        return over_root(state.momentum, velocity, h, scale)
+
     if not rectify:
-        return over_root(state.momentum, velocity, h, rate)
+        return adapted(rate)
     longest = 2 / (1 - h.beta_2) - 1
     length = longest - 2 * h.t * (1 - second) / second
     factor = sqrt((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length))
-    return where(
-        length >= h.sma_threshold, over_root(state.momentum, velocity, h, rate * factor), rate * state.momentum
-    )
+    return where(length >= h.sma_threshold, adapted(rate * factor), rate * state.momentum)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -35,6 +39,8 @@ class RAdam(Optimizer):
     Args:
         beta_1, beta_2, epsilon, amsgrad: As for `Adam`.
         sma_threshold: The `n` from which steps adapt. TensorFlow Addons, PyTorch and Optax use 5.
+        epsilon_mode: `"corrected"`, as above; or `"outside"`, as in PyTorch, where `epsilon` is added to `sqrt(v)`
+            before that is corrected.
 
     The other arguments are those of `keras_optx.Optimizer`.
 
@@ -48,6 +54,7 @@ class RAdam(Optimizer):
     epsilon = Epsilon(default=1e-8)
     amsgrad = Flag(default=False)
     sma_threshold = Number("[4, inf]", default=4.0)
+    epsilon_mode = Choice("corrected", "outside", default="corrected")
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -67,6 +74,7 @@ class RAdam(Optimizer):
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
             slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
             cautious_weight_decay: bool = False, ema_warmup: bool = False, sma_threshold: Any = 4.0,
+            epsilon_mode: str = "corrected",
         ) -> None: ...
         # fmt: on
 
@@ -108,6 +116,6 @@ class AdaBelief(RAdam):
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
             slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
             cautious_weight_decay: bool = False, ema_warmup: bool = False, sma_threshold: Any = 4.0,
-            rectify: bool = False,
+            epsilon_mode: str = "corrected", rectify: bool = False,
         ) -> None: ...
         # fmt: on

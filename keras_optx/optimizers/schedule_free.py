@@ -17,7 +17,8 @@ class ScheduleFreeAdamW(Optimizer):
         x += (z - x) / t
         w = (1 - beta_1) * z + beta_1 * x
 
-    `z` and `x` start at `w`. Only `z` is stored, in the slot `momentum`, as in Keras.
+    `z` and `x` start at `w`. Only `z` is stored, in the slot `momentum`, as in Keras. The model is best
+    at `x`, which `averaged()` and `callbacks.UseAverage` give.
 
     These are Keras's results on JAX. On TensorFlow and PyTorch, Keras 3.16 reads `z` after it has overwritten it, and
     so behaves as if `beta_1` were 1, whatever it is given. Pass `beta_1=1` for those results.
@@ -43,6 +44,12 @@ class ScheduleFreeAdamW(Optimizer):
         step = (w - state.momentum) * (1 / h.t) + move * (1 - h.beta_1 + h.beta_1 / h.t)
         state.momentum -= move
         return step
+
+    @staticmethod
+    def averaged_weight(w: Any, state: Any, h: Any) -> Any:
+        if h.beta_1 == 0:
+            raise ValueError("With `beta_1=0` the weights hold nothing of the average, and no slot does.")
+        return w + (w - state.momentum) * ((1 - h.beta_1) / h.beta_1)
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.
         # fmt: off

@@ -6,7 +6,7 @@ import keras
 
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers.terms import MOMENTUM_MODES, with_momentum
-from keras_optx.rules import Choice, Flag, Hyperparameters, Number, Slot, Slots, Value
+from keras_optx.rules import Choice, Constant, Flag, Hyperparameters, Number, Slot, Slots, Value, where
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -19,6 +19,7 @@ class SGD(Optimizer):
     Args:
         momentum_mode: `"step"`, as above; or `"gradient"`, as in PyTorch, where `b` sums gradients and the
             learning rate multiplies the result. They differ only while the rate changes.
+        dampening: As in PyTorch, the share of each gradient but the first that is kept out of `b`.
 
     The other arguments are Keras's and those of `keras_optx.Optimizer`.
 
@@ -31,9 +32,12 @@ class SGD(Optimizer):
     momentum = Number("[0, 1]", off=0.0, default=0.0)
     nesterov = Flag(default=False)
     momentum_mode = Choice(*MOMENTUM_MODES, default="step")
+    dampening = Constant("[0, 1]", default=0.0, needs="momentum")
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
+        if h.dampening and h.momentum is not None:
+            g = g * where(h.t == 1, 1.0, 1 - h.dampening)
         return with_momentum(g, h.momentum, state, h, h.nesterov)
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.
@@ -48,5 +52,6 @@ class SGD(Optimizer):
             track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
             slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
             cautious_weight_decay: bool = False, ema_warmup: bool = False, momentum_mode: str = "step",
+            dampening: float = 0.0,
         ) -> None: ...
         # fmt: on

@@ -31,7 +31,7 @@ class SWA(Wrapper):
     positional = ("start", "period")
     start = Integer(default=0)
     period = Integer(1, default=1)
-    average_slot = "mean"
+    ends_at_average = True
 
     @staticmethod
     def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -39,6 +39,10 @@ class SWA(Wrapper):
         moved = state.mean + (w - state.mean) * where(every(h.period, h.t - h.start), 1 / samples, 0.0)
         state.mean = where(samples < 1, w, moved)
         return w
+
+    @staticmethod
+    def averaged_weight(w: Any, state: Any, h: Any) -> Any:
+        return state.mean
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.
         # fmt: off

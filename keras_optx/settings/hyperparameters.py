@@ -30,12 +30,14 @@ class Setting:
     Args:
         default: Its value if the constructor is given none.
         per_group: Whether a group may override it.
+        needs: The ending of the name of a setting without which it has no effect. The optimizer then warns.
     """
 
     name: str
 
-    def __init__(self, *, default: Any = REQUIRED, per_group: bool = True) -> None:
+    def __init__(self, *, default: Any = REQUIRED, per_group: bool = True, needs: str | None = None) -> None:
         self.default = default
+        self.needs = needs
         self.per_group = per_group
 
     def __set_name__(self, owner: type, name: str) -> None:

@@ -7,6 +7,7 @@ are traced. A method that it leaves out passes its input on.
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from keras_optx.backends import Tensor
 from keras_optx.ir.expression import Value
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.step.rule import Hyperparameters, Slots
@@ -38,6 +39,8 @@ class GradientStage(Stage):
 class UpdateStage(Stage):
     """It has a part in turning the gradient into new weights."""
 
+    ends_at_average: ClassVar[bool] = False  # Whether `fit` leaves the variables at `averaged_weight`.
+
     @staticmethod
     def before_rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         """The gradient that the rule gets."""
@@ -49,7 +52,7 @@ class UpdateStage(Stage):
         return w
 
     @staticmethod
-    def decay_rate(state: Slots, h: Hyperparameters) -> Value | None:
+    def share_to_decay(state: Slots, h: Hyperparameters) -> Value | None:
         """With `weight_decay_mode="rule"`, the share of the variable that is added to the rule's step, if any."""
         return None
 
@@ -61,4 +64,9 @@ class UpdateStage(Stage):
     @staticmethod
     def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
         """The variable's final value, given that after the decay and the step. It runs on every row, lazy or not."""
+        return w
+
+    @staticmethod
+    def averaged_weight(w: Tensor, state: Any, h: Any) -> Tensor:
+        """The variable within `averaged()`. This is not traced: it gets tensors, and plain numbers on `h`."""
         return w

@@ -73,13 +73,13 @@ class DecayOfTheRule(UpdateStage):
         self.slots = owner.slots  # type: ignore[misc]
 
     def after_rule(self, step: Value, g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:  # type: ignore[override]
-        return step if (rate := self._owner.decay_rate(state, h)) is None else plus_decay(step, rate * w, h)
+        return step if (rate := self._owner.share_to_decay(state, h)) is None else plus_decay(step, rate * w, h)
 
 
 class WeightDecay(UpdateStage):
     weight_decay = Number(off=0.0, traced_when_off=True)
     weight_decay_mode = Choice("scaled", "absolute")
-    cautious_weight_decay = Flag()
+    cautious_weight_decay = Flag(needs="weight_decay")
 
     @staticmethod
     def weight_for_rule(w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -115,7 +115,7 @@ class WeightAverage(UpdateStage):
     use_ema = Flag()
     ema_momentum = Number("[0, 1]")
     ema_overwrite_frequency = Period(1)
-    ema_warmup = Flag()
+    ema_warmup = Flag(needs="use_ema")
 
     @staticmethod
     def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:

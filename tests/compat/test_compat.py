@@ -1,10 +1,12 @@
 """Other libraries' recipes against trajectories recorded from those libraries."""
 
+import inspect
 import json
 
 import keras
 import numpy as np
 import pytest
+import table
 from helpers import OWN_LOWERING, TESTS, Sparse, apply, assert_close, variable
 
 import keras_optx as ox
@@ -74,25 +76,54 @@ def test_addons_takes_the_arguments_and_the_configs_of_keras_2(case):
         ("SGD", {"maximize": True, "momentum": 0.5, "weight_decay": 0.1, "foreach": False}),
         ("Adam", {"decoupled_weight_decay": True, "weight_decay": 0.3, "maximize": True}),
         ("Adagrad", {"lr_decay": 0.5}),
+        ("SGD", {"momentum": 0.5, "dampening": 0.3, "weight_decay": 0.1}),
+        ("NAdam", {"weight_decay": 0.1, "eps": 0.01}),
+        ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "momentum_decay": 0.5}),
+        ("RAdam", {"weight_decay": 0.1, "eps": 0.01}),
+        ("RAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "betas": (0.5, 0.9)}),
+        ("Adamax", {"weight_decay": 0.1, "eps": 0.1, "betas": (0.5, 0.7)}),
+        ("Adafactor", {}),
+        ("Adafactor", {"weight_decay": 0.5, "eps": (0.7, 0.1), "d": 1.2, "beta2_decay": -0.5, "maximize": True}),
+        ("Muon", {}),
+        ("Muon", {"adjust_lr_fn": "match_rms_adamw", "nesterov": False, "momentum": 0.5, "ns_steps": 3}),
     ],
 )
-def test_rarer_arguments_match_pytorch(name, arguments):
+def test_rarer_recipes_and_arguments_match_pytorch(name, arguments, lowering):
     import torch as pytorch
 
-    theirs, ours = pytorch.ones(3, requires_grad=True), variable(np.ones(3))
-    peer = getattr(pytorch.optim, name)([theirs], lr=0.1, **arguments)
+    weights, gradients = table.stream([(9, 4), (4, 6), *[(3,), (2, 3, 4)] * (name != "Muon")])
+    theirs, ours = [pytorch.tensor(w, requires_grad=True) for w in weights], [variable(w) for w in weights]
+    peer = getattr(pytorch.optim, name)(theirs, lr=0.1, **arguments)
     optimizer = getattr(torch, name)(lr=0.1, **arguments)
-    for gradient in np.random.default_rng(0).normal(size=(5, 3)).astype("float32"):
-        theirs.grad = pytorch.tensor(gradient)
+    for step in gradients:
+        for weight, gradient in zip(theirs, step, strict=True):
+            weight.grad = pytorch.tensor(gradient)
         peer.step()
-        apply(optimizer, [gradient], [ours])
-    assert_close([ours], [theirs.detach().numpy()])
+        apply(optimizer, step, ours)
+    assert_close(ours, [w.detach().numpy() for w in theirs], 0.01 if name == "Muon" else 2e-5)  # Theirs is bfloat16.
+
+
+@pytest.mark.only("torch")
+def test_each_recipe_has_the_positions_and_defaults_of_pytorch():
+    import torch as pytorch
+
+    for name in ("SGD", "NAdam", "RAdam", "Adamax", "Adafactor", "Muon", "LBFGS"):
+        ours, theirs = (
+            inspect.signature(getattr(module, name)).parameters.values() for module in (torch, pytorch.optim)
+        )
+        ours, theirs = (
+            [(p.name, p.default) for p in own if p.kind is p.POSITIONAL_OR_KEYWORD] for own in (ours, theirs)
+        )
+        assert ours == theirs[1:]
 
 
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda: torch.SGD(dampening=0.1), "dampening"),
+        (lambda: torch.SGD(momentum=0.5, dampening=0.1, nesterov=True), "dampening"),
+        (lambda: torch.Adafactor(eps=(None, -1)), r"eps\[1\]"),
+        (lambda: torch.Muon(adjust_lr_fn="rms"), "adjust_lr_fn"),
+        (lambda: torch.LBFGS(max_iter=0), "`max_iter`"),
         (lambda: torch.SGD(differentiable=True), "differentiable"),
         (lambda: torch.SGD(lr=-1), "`lr`"),
         (lambda: torch.Adam(betas=(0.9, 1.0)), r"betas\[1\]"),

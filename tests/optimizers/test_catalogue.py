@@ -34,7 +34,7 @@ def test_our_loss_scaling_takes_a_multi_optimizer():
 @pytest.mark.once
 @pytest.mark.skipif(not has_twin("ScheduleFreeAdamW"), reason="The table leaves out what this Keras lacks.")
 def test_every_class_has_a_row_its_maths_and_its_paper():
-    assert {case.name.lower() for case in table.STOCK + table.OURS} == BY_NAME.keys()
+    assert {case.name.lower() for case in table.STOCK + table.OURS} | {"prodigy"} == BY_NAME.keys()  # See its peer.
     for cls in BY_NAME.values():
         lineage = cls.__mro__[: cls.__mro__.index(ox.Optimizer)]
         docs = "\n".join(inspect.cleandoc(base.__doc__) for base in lineage)
@@ -81,7 +81,9 @@ def test_matches_optax(ours, name, arguments):
 
 
 @pytest.mark.only("torch")
-@pytest.mark.parametrize("name", ["nadam", "lamb", "muon", "adafactor", "schedulefreeadamw", "novograd", "lookahead"])
+@pytest.mark.parametrize(
+    "name", ["nadam", "lamb", "muon", "adafactor", "schedulefreeadamw", "novograd", "lookahead", "shampoo"]
+)
 @pytest.mark.sampled(2)
 def test_classes_with_unusual_state_pass_the_public_check(name):
     inner = [ox.Lamb(0.01)] if name == "lookahead" else [0.01]
@@ -92,9 +94,11 @@ def test_classes_with_unusual_state_pass_the_public_check(name):
     "make",
     [
         lambda: ox.Muon(0.01, exclude_layers=["head"]),
+        lambda: ox.SOAP(0.01, precondition_frequency=2, cautious=True),
+        lambda: ox.SWA(ox.Prodigy(d0=1e-3), 1),
         lambda: ox.Lookahead(ox.NovoGrad(0.01, groups=[ox.Group("bias", lr_multiplier=2)]), 2, slot_dtype="bfloat16"),
     ],
-    ids=["muon", "lookahead"],
+    ids=["muon", "soap", "swa", "lookahead"],
 )
 @pytest.mark.sampled(2)
 def test_fit_resumes_from_a_saved_model(make, tmp_path):

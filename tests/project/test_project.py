@@ -49,7 +49,7 @@ def test_generated_kernels_compile_without_warnings(native, monkeypatch, tmp_pat
     programs, address = set(), kernels.kernel_address
     monkeypatch.setattr(kernels, "kernel_address", lambda program: programs.add(program) or address(program))
     weights, gradients = table.stream(sparse=table.SPARSE, steps=2)
-    for case in (table.OURS[7], table.OURS[-3], table.GUARDED[3], table.GUARDED[-2]):
+    for case in (table.OURS[7], table.OURS[27], table.GUARDED[3], table.GUARDED[18]):
         table.train(case, weights, gradients, ["float32", "float64"] * 3)
     table.train(table.Case("Yogi", {"slot_dtype": "bfloat16"}), weights, gradients, ["float16", "bfloat16"] * 3)
     table.train(table.Case("LazyAdam", {"slot_dtype": "8bit"}), weights, gradients, ["float32"] * 5)

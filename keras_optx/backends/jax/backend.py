@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.experimental.sparse import BCOO
 from keras_optx.backends import keras_internals
 from keras_optx.backends.base import BITWISE, Backend
 from keras_optx.backends.jax import lookups, steps
-from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable
+from keras_optx.backends.types import Function, Rows, StepFunction, Tensor, Variable
 from keras_optx.ir.program import OPERATIONS
 
 _SHAPING = ("not_equal", "reshape", "broadcast_to", "stack", "concatenate", "unstack", *BITWISE)
@@ -108,7 +108,7 @@ class JaxBackend(Backend):
                 super().add_update(update)
 
         def scaled_loss(values: list[Tensor]) -> tuple[Tensor, Any]:
-            with Recording(list(zip(variables, values, strict=True))):
+            with Recording(list(zip(variables, values, strict=True)), collect_losses=True):
                 loss = keras.ops.convert_to_tensor(loss_fn())
                 return jnp.sum(scale(loss)), (loss, [variable.value for variable in assigned.values()])
 
@@ -159,6 +159,14 @@ class JaxBackend(Backend):
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
         return steps.jitted(steps.pure(step, variables), variables)
+
+    def traced(self, function: Function, variables: Sequence[Variable]) -> Function:
+        @jax.jit
+        def with_values(values: list[Tensor], *arguments: Any) -> Any:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                return function(*arguments)
+
+        return cast(Function, lambda *arguments: with_values([v.value for v in variables], *arguments))
 
     def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
         if not isinstance(condition, jax.core.Tracer):

@@ -253,6 +253,9 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         jitted = graphs.under_xla(step)
         return lambda gradients, scalars: (step if self.in_xla() else jitted)(gradients, scalars)
 
+    def traced(self, function: Function, variables: Sequence[Variable]) -> Function:
+        return tf.function(function)
+
     def when(self, condition: Tensor, action: Callable[[], Any], variables: Sequence[Variable]) -> None:
         def for_effect() -> None:
             action()

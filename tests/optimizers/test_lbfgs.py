@@ -1,0 +1,129 @@
+import keras
+import numpy as np
+import pytest
+import scipy.optimize
+from helpers import assert_close, assert_same_bits, fit, policy, small_data, small_model, snapshot, variable
+from keras import ops
+
+import keras_optx as ox
+
+START = [-1.2, 1.0, -0.5, 2.0, 0.3]
+
+
+def rosenbrock(x):
+    return ops.sum(100 * (x[1:] - x[:-1] * x[:-1]) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def torch_rosenbrock(x):
+    return (100 * (x[1:] - x[:-1] * x[:-1]) ** 2 + (1 - x[:-1]) ** 2).sum()
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"line_search_fn": "strong_wolfe", "max_iter": 8, "history_size": 3},
+        {"line_search_fn": "strong_wolfe", "max_iter": 8, "max_eval": 100, "lr": 30},
+        {"line_search_fn": "strong_wolfe", "max_iter": 8, "max_eval": 100, "lr": 0.003},
+        {"lr": 0.05, "max_iter": 5},
+    ],
+    ids=str,
+)
+def test_follows_pytorch(arguments):
+    import torch
+
+    ours, theirs = variable(START, "float64"), torch.tensor(START, dtype=torch.float64, requires_grad=True)
+    optimizer, peer = ox.compat.torch.LBFGS(**arguments), torch.optim.LBFGS([theirs], **arguments)
+
+    def closure():
+        peer.zero_grad()
+        (loss := torch_rosenbrock(theirs)).backward()
+        return loss
+
+    for _ in range(3):
+        before = optimizer.minimize(lambda: torch_rosenbrock(ours.value), [ours])
+        assert float(before) == pytest.approx(peer.step(closure).item(), rel=1e-5)
+        assert_close([ours], [theirs.detach().numpy()], float64=1e-5)
+
+
+def test_reaches_the_minimum_that_scipy_does():
+    w, unused, optimizer = variable(START), variable([[7]]), ox.LBFGS(max_iterations=200)
+    optimizer.minimize(lambda: rosenbrock(w), [w, unused])
+    found = scipy.optimize.minimize(scipy.optimize.rosen, START, jac=scipy.optimize.rosen_der, method="L-BFGS-B")
+    assert_close([w, unused], [found.x, [[7]]], 2e-3)
+    assert int(optimizer.iterations) < 1.5 * found.nit
+
+
+def test_fit_lowers_the_loss_that_evaluate_gives_in_any_batches():
+    x, y = np.random.default_rng(0).integers(0, 9, (24, 2)), small_data()[1]
+    weights, histories = np.linspace(0, 2, 24), []
+    for batch_size in (None, 10):
+        keras.utils.set_random_seed(0)
+        dense = keras.layers.Dense(4, "tanh", kernel_regularizer=keras.regularizers.L2(1e-3))
+        layers = [keras.layers.Embedding(9, 3), keras.layers.Flatten(), keras.layers.Dropout(0.5), dense]
+        model = keras.Sequential([keras.Input((2,), dtype="int32"), *layers, keras.layers.Dense(1)])
+        model.compile(loss="mse")
+        histories.append(ox.LBFGS().fit(model, x, y, weights, 8, batch_size, verbose=0).history["loss"])
+    assert histories[1] == sorted(histories[1], reverse=True)
+    assert histories[1][-1] < 0.8 * histories[1][0]
+    assert histories[1] == pytest.approx(histories[0], rel=0.01)
+    assert histories[1][-1] == pytest.approx(model.evaluate(x, y, sample_weight=weights, verbose=0), rel=1e-5)
+
+
+def test_a_penalty_on_activity_counts():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, activity_regularizer=keras.regularizers.L2(1))])
+    model.compile(loss="mse")
+    ox.LBFGS().fit(model, np.ones((1, 1)), np.ones((1, 1)), verbose=0)
+    assert float(model(np.ones((1, 1)))[0, 0]) == pytest.approx(0.5, abs=1e-3)
+
+
+def test_resumes_bit_for_bit_from_a_saved_model(tmp_path, capsys):
+    whole, halted = small_model(), small_model()
+    for model, iterations in ((whole, 9), (halted, 5)):
+        model.compile(ox.LBFGS(history_size=3), "mse")
+        model.optimizer.fit(model, *small_data(), iterations=iterations)
+    assert "9/9" in capsys.readouterr().out
+    halted.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    loaded.optimizer.fit(loaded, *small_data(), iterations=4, verbose=0)
+    assert_same_bits(
+        snapshot([*loaded.weights, *loaded.optimizer.variables]), snapshot([*whole.weights, *whole.optimizer.variables])
+    )
+
+
+@pytest.mark.once
+def test_it_backs_away_from_nan_and_an_interruption_leaves_a_whole_step():
+    w = variable([0.3])
+    ox.LBFGS(50).minimize(lambda: ops.sum(10 * w - ops.log(w)), [w])
+    assert_close([w], [[0.1]], 1e-3)
+    with pytest.raises(ValueError, match="not finite at the weights"):
+        ox.LBFGS().minimize(lambda: ops.sum(ops.log(-w)), [w])
+
+    w, calls = variable(START), iter([None])
+    with pytest.raises(StopIteration):
+        ox.LBFGS().minimize(lambda: next(calls) or rosenbrock(w), [w])
+    assert_close([w], [START])
+
+
+def test_model_fit_is_refused_with_the_way_out():
+    model = small_model()
+    model.compile(ox.LBFGS(), "mse")
+    with pytest.raises(TypeError, match=r"optimizer\.fit\(model"):
+        fit(model)
+
+
+@pytest.mark.once
+def test_what_has_no_meaning_is_refused_with_the_reason():
+    for argument, reason in [({"gradient_accumulation_steps": 2}, "whole loss"), ({"clipnorm": 1}, "true gradient")]:
+        with pytest.raises(ValueError, match=f"no `{min(argument)}`.*{reason}"):
+            ox.LBFGS(**argument)
+    with policy("mixed_bfloat16"):
+        model = small_model()
+    with pytest.raises(ValueError, match="compiled"):
+        ox.LBFGS().fit(model, *small_data())
+    model.compile(loss="mse")
+    with pytest.raises(ValueError, match="too coarsely"):
+        ox.LBFGS().fit(model, *small_data())
+    (optimizer := ox.LBFGS()).build([variable([1])])
+    with pytest.raises(ValueError, match="other `variables`"):
+        optimizer.build([variable([1])])
