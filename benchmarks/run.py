@@ -106,6 +106,19 @@ def _catalogue(traffic, names):
     return rows
 
 
+def _matrices(workload):
+    def heat(name, ours, *libraries):
+        peers = [(library, f"{library}:{name}:-", 1.0) for library in libraries]
+        return _rows(f"{name}, {workload}", workload, f"optx:{ours}", *peers)
+
+    return [
+        heat("Muon", "flat-Muon:torch", "pytorch", "pytorch_optimizer", "heavyball"),
+        heat("Muon", "flat-Muon:jax", "optax"),
+        heat("SOAP", "SOAP:torch", "pytorch_optimizer", "heavyball"),
+        heat("Shampoo", "Shampoo:torch", "pytorch_optimizer"),
+    ]
+
+
 # A suite is a list of heats. The contestants of one heat are alive at the same time.
 SUITES = {
     "dense": [*_dense("resnet50"), *_dense("bert")],
@@ -161,11 +174,13 @@ SUITES = {
         _catalogue("2", "Ftrl ScheduleFreeAdamW *AdaBound *RAdam *AdaBelief *Yogi"),
         _catalogue("3", "*AMSGrad *AMSBound *AdEMAMix *Lookahead") + _catalogue("4", "*Adan"),
         _catalogue("2-4", "Lamb") + _catalogue("1-2", "*LARS") + _catalogue("1-1", "*NovoGrad"),
-        *(
-            _rows(name, "resnet50", f"optx:{name}:graph", ("Keras", f"keras:{name}:graph"))
-            for name in ("Adafactor", "Muon")
-        ),
+        _rows("Muon", "resnet50", "optx:Muon:graph", ("Keras", "keras:Muon:graph")),
     ],
+    "adafactor": [
+        _rows(f"Adafactor, {mode}", "resnet50", f"optx:Adafactor:{mode}", ("Keras", f"keras:Adafactor:{mode}", 2.0))
+        for mode in ("graph", "jax", "torch")
+    ],
+    "matrices": [heat for workload in ("transformer", "resnet50") for heat in _matrices(workload)],
     "rules": [_rows("a user's Adam, resnet50", "resnet50", "optx:own:graph", ("ours", "optx:adam:graph", 1 / 1.05))],
     "bytes": [
         [*_narrow("bfloat16", "", 1.3), *_narrow("8bit", "", 1.25), *_narrow("float32", "", None)],
@@ -188,6 +203,7 @@ SUITES = {
     "features": [
         [
             _feature("50 groups", "groups", 1 / 1.05),
+            _feature("cautious", "cautious", 1 / 1.5),
             _feature("SkipNonFinite + ClipNorm", "guarded", 1 / 1.25),
             # Adam moves 28 bytes a parameter. These need 40 and 44, and may take 1.15 times as long as that.
             _feature("ClipMoment", "clip-moment", 28 / 40 / 1.15),

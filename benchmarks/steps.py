@@ -6,6 +6,7 @@ import math
 import pkgutil
 import sys
 
+import matrix_peers
 import numpy as np
 from workloads import IDS_PER_BATCH, SHAPES, TABLE_WIDTH, skewed_ids
 
@@ -80,6 +81,8 @@ def optax_step(workload, recipe):
     import jax
     import optax
 
+    if recipe == "Muon":
+        return _jax_loop(*matrix_peers.on_jax(workload))
     weights, gradients = ([jax.numpy.array(_normal(shape)) for shape in SHAPES[workload]] for _ in range(2))
     is_full = recipe == "full"
     transform = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)) if is_full else optax.adam(1e-3)
@@ -156,6 +159,8 @@ def _optimizer(library, recipe, variables):
         "lazy-8bit": lambda: module.LazyAdam(slot_dtype="8bit"),
         "shared-out": lambda: module.Adam(shard_state=True),
         "own": _own_adam,
+        "cautious": lambda: module.Adam(cautious=True),
+        "flat-Muon": lambda: module.Muon(flatten=True),
         "Momentum": lambda: module.SGD(momentum=0.9),
         "Lookahead": lambda: module.Lookahead(module.Adam()),
         "groups": lambda: module.Adam(

@@ -3,12 +3,14 @@
 It answers each line on its input with the times of a short burst of steps, so that contestants can take turns.
 """
 
+import functools
 import json
 import os
 import resource
 import sys
 import time
 
+import matrix_peers
 import steps
 
 BURST_SECONDS = 0.25
@@ -36,10 +38,14 @@ def main(workload, contestant):
         step, steps_per_call = steps.fit_epoch(workload, recipe, library, mode)
     elif library in ("torch", "optax", "peer"):
         step = getattr(steps, f"{library}_step")(workload, recipe)
+    elif library in ("pytorch", "pytorch_optimizer", "heavyball"):
+        step = matrix_peers.on_pytorch(workload, recipe, library)
     elif mode == "mirrored":
         step = steps.mirrored_step(workload, recipe, library)
     else:
         step = steps.keras_step(workload, recipe, library, mode)
+    if recipe in ("SOAP", "Shampoo"):  # A whole period is timed, with its one renewal of the bases.
+        step, steps_per_call = functools.partial(_timed, step, matrix_peers.PERIOD), matrix_peers.PERIOD
     first = _timed(step)
     for _ in range(WARM_UP_STEPS if (library, mode) == ("optx", "eager") else 0):
         step()

@@ -20,12 +20,14 @@ def resnet50():
     return shapes + _dense(channels, 1000)
 
 
-def bert():
-    width = 768
+def _encoder(width, depth):
     norm = [(width,), (width,)]
     block = 4 * _dense(width, width) + norm + _dense(width, 4 * width) + _dense(4 * width, width) + norm
-    embeddings = [(rows, width) for rows in (30522, 512, 2)]
-    return embeddings + norm + 12 * block + _dense(width, width)
+    return norm + depth * block + _dense(width, width)
+
+
+def bert():
+    return [(rows, 768) for rows in (30522, 512, 2)] + _encoder(768, 12)
 
 
 def _dense(inputs, outputs):
@@ -38,6 +40,7 @@ SHAPES = {
     "small-x10": 2500 * _dense(32, 32),
     "resnet50": resnet50(),
     "bert": bert(),
+    "transformer": _encoder(256, 6),
     "sparse": [(TABLE_ROWS, TABLE_WIDTH)],
     "sparse-x10": [(10 * TABLE_ROWS, TABLE_WIDTH)],
 }

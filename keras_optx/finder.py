@@ -128,7 +128,7 @@ class _Sweep(keras.callbacks.Callback):
         rate, loss = self._rates[len(self.losses)], float(logs["loss"])
         if np.isfinite(loss):
             self.losses.append(loss)
-        first = np.mean(self.losses[:_WINDOW]) if self.losses else 0.0
+        first = float(np.mean(self.losses[:_WINDOW])) if self.losses else 0.0
         has_diverged = len(self.losses) > _WINDOW and np.median(self.losses[-3:]) > first + _DIVERGED * abs(first)
         is_over = bool(has_diverged or not np.isfinite(loss) or len(self.losses) == len(self._rates))
         self.model.stop_training = is_over

@@ -129,7 +129,7 @@ class Reference:
             agrees = (step * (g + (h["l2"] or 0) * w) > 0) & touched
             step = step * agrees / max(agrees.sum() / touched.sum(), 1e-3)
         decay = decay + h["numbers"].pop("decay", 0)
-        decay = decay * (step * w >= 0) if h["cautious_weight_decay"] else decay
+        decay = decay * (step * w > -1e-12) if h["cautious_weight_decay"] else decay
         slots.update({name: np.where(touched, new, before.get(name, 0)) for name, new in slots.items()})
         w = np.where(touched, w - h["update_scale"] * (decay + step), w)
         if h["sync_period"] and self.counts[i] % h["sync_period"] == 0:

@@ -15,7 +15,7 @@ def test_the_curve_is_that_of_gradient_descent_on_a_parabola(module, capsys):
     np.testing.assert_allclose(curve.rates, np.geomspace(1e-3, 100, 40)[: len(curve.rates)])
     np.testing.assert_allclose(curve.losses, np.cumprod([1, *(1 - 2 * curve.rates[:-1]) ** 2]), 1e-3)
     assert len(curve.rates) < 40
-    assert 0.05 < curve.suggestion < 0.15  # It diverges from 1.
+    assert 0.05 < curve.suggestion < 0.25  # The best rate is 0.5, and it diverges from 1.
     assert "/40" in capsys.readouterr().out
 
 

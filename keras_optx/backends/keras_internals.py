@@ -198,7 +198,8 @@ def layout_like(variable: Any, rank: int) -> dict[str, Any]:
 
 
 def strategy_scope(model: keras.Model) -> AbstractContextManager[Any]:
-    return model._distribute_strategy.scope() if model._distribute_strategy else contextlib.nullcontext()
+    strategy = getattr(model, "_distribute_strategy", None)  # Only TensorFlow's models have one.
+    return strategy.scope() if strategy else contextlib.nullcontext()
 
 
 def resume_at(model: keras.Model, epoch: int | None) -> None:

@@ -66,10 +66,8 @@ def warn_of_idle_options(engine: Engine) -> None:
         return any(hyperparameters.is_dynamic(value) or value for value in values)
 
     for name, spec in settings.specs.items():
-        if spec.needs and is_on(name):
-            needed = [other for other in settings.specs if other != name and other.endswith(spec.needs)]
-            if not any(map(is_on, needed)):
-                engine.warn_once(name, f"Argument `{name}` has no effect without `{spec.needs}`.")
+        if spec.needs and is_on(name) and not any(is_on(other) for other in spec.needs if other in settings.specs):
+            engine.warn_once(name, f"Argument `{name}` has no effect without `{spec.needs[0]}`.")
 
 
 def watch_eager_steps(engine: Engine, calls: int) -> None:

@@ -32,7 +32,7 @@ class SGD(Optimizer):
     momentum = Number("[0, 1]", off=0.0, default=0.0)
     nesterov = Flag(default=False)
     momentum_mode = Choice(*MOMENTUM_MODES, default="step")
-    dampening = Constant("[0, 1]", default=0.0, needs="momentum")
+    dampening = Constant("[0, 1]", default=0.0, needs=["momentum"])
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:

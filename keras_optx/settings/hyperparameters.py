@@ -4,7 +4,7 @@ import inspect
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -30,12 +30,12 @@ class Setting:
     Args:
         default: Its value if the constructor is given none.
         per_group: Whether a group may override it.
-        needs: The ending of the name of a setting without which it has no effect. The optimizer then warns.
+        needs: Names of settings. If none of them is on, it has no effect, and the optimizer warns.
     """
 
     name: str
 
-    def __init__(self, *, default: Any = REQUIRED, per_group: bool = True, needs: str | None = None) -> None:
+    def __init__(self, *, default: Any = REQUIRED, per_group: bool = True, needs: Sequence[str] = ()) -> None:
         self.default = default
         self.needs = needs
         self.per_group = per_group

@@ -79,7 +79,7 @@ class DecayOfTheRule(UpdateStage):
 class WeightDecay(UpdateStage):
     weight_decay = Number(off=0.0, traced_when_off=True)
     weight_decay_mode = Choice("scaled", "absolute")
-    cautious_weight_decay = Flag(needs="weight_decay")
+    cautious_weight_decay = Flag(needs=("weight_decay", "adam_weight_decay"))
 
     @staticmethod
     def weight_for_rule(w: Value, state: Slots, h: Hyperparameters) -> Value:
@@ -115,7 +115,7 @@ class WeightAverage(UpdateStage):
     use_ema = Flag()
     ema_momentum = Number("[0, 1]")
     ema_overwrite_frequency = Period(1)
-    ema_warmup = Flag(needs="use_ema")
+    ema_warmup = Flag(needs=["use_ema"])
 
     @staticmethod
     def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:

@@ -74,7 +74,7 @@ def test_a_penalty_on_activity_counts():
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, activity_regularizer=keras.regularizers.L2(1))])
     model.compile(loss="mse")
     ox.LBFGS().fit(model, np.ones((1, 1)), np.ones((1, 1)), verbose=0)
-    assert float(model(np.ones((1, 1)))[0, 0]) == pytest.approx(0.5, abs=1e-3)
+    assert sum(x.item() for x in model.get_weights()) == pytest.approx(0.5, abs=1e-3)
 
 
 def test_resumes_bit_for_bit_from_a_saved_model(tmp_path, capsys):

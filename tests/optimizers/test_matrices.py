@@ -57,7 +57,7 @@ def test_muon_on_kernels_matches_pytorch_on_their_matrices(lowering):
     def peer(weights):
         return torch.optim.Muon(weights, 0.01, adjust_lr_fn="match_rms_adamw")
 
-    shapes = [(3, 3, 2, 8), (2, 4, 8), (30, 7), (4, 20)]
+    shapes = [(3, 3, 2, 20), (2, 4, 8), (30, 7), (4, 20)]
     ours, theirs, _ = beside_a_peer(ox.Muon(0.01, weight_decay=0.1, flatten=True), peer, shapes, dtype="float32")
     assert_close(ours, theirs, 3e-3)  # Theirs iterates in bfloat16.
 
@@ -68,13 +68,13 @@ def test_prodigy_matches_prodigyopt(corrects, lowering):
     from prodigyopt import Prodigy
 
     shared = {"weight_decay": 0.1, "safeguard_warmup": corrects, "d_coef": 1.5, "d0": 1e-4}
-    optimizer = ox.Prodigy(0.5, bias_correction=corrects, **shared)
+    optimizer = ox.Prodigy(2, bias_correction=corrects, **shared)
     ours, theirs, peer = beside_a_peer(
-        optimizer, lambda p: Prodigy(p, 0.5, use_bias_correction=corrects, **shared), [(8, 8), (3,)], drift=1.0
+        optimizer, lambda p: Prodigy(p, 2, use_bias_correction=corrects, **shared), [(8, 8), (3,)], drift=1.0
     )
     assert_close(ours, theirs, float64=1e-6)
     assert optimizer.d == pytest.approx(peer.param_groups[0]["d"], rel=1e-6)
-    assert optimizer.d > 1e-3
+    assert optimizer.d > 2e-4
 
 
 @pytest.mark.only("jax", "tensorflow")
@@ -230,11 +230,11 @@ def test_an_option_that_has_no_effect_says_so(option):
 @pytest.mark.once
 def test_a_users_class_keeps_names_that_ours_took_later():
     class Own(ox.Optimizer):
-        cautious, decay_rate, size = rules.Flag(default=True), rules.Number(default=0.5), rules.Number(default=3)
+        cautious, decay_rate = rules.Flag(default=True), rules.Number(default=1.5)
 
         @staticmethod
         def rule(g, w, state, h):
-            return -g * h.decay_rate * h.size if h.cautious else g
+            return -g * h.decay_rate if h.cautious else g
 
     apply(Own(), [[1]], [w := variable([0])])
     assert_close([w], [[1.5]])

@@ -1,0 +1,151 @@
+"""How soon each optimizer reaches a tuned AdamW's held-out loss: `python benchmarks/fewer_steps.py [TASK ...]`.
+
+Each one, at each of a few budgets of steps, gets a schedule that ends there, and a search over rates that are a factor
+of 2 apart until the best has a worse one on each side. That rate then runs on three seeds. Runs are kept in a file, so
+the script goes on where it was stopped.
+"""
+
+import argparse
+import functools
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+os.environ.setdefault("KERAS_BACKEND", "jax")  # Where stock Keras is fastest.
+
+import keras
+import numpy as np
+import tasks
+from matplotlib import pyplot, ticker
+
+import keras_optx as ox
+
+SEEDS, FIRST_RATE, DECAY = (0, 1, 2), 0.005, 0.1
+BASELINE = "Stock AdamW"
+TASKS = {
+    "text": lambda: tasks.text()._replace(batch_size=32, steps=800),
+    "images": tasks.images,
+    "table": lambda: tasks.table()._replace(steps=1600),
+}
+
+
+class Entrant(NamedTuple):
+    make: object
+    budgets: tuple  # As shares of the task's steps. It goes on to the next until it has reached the baseline's loss.
+    rate: float | None = None  # If it is not tuned.
+
+
+_SHORTER = (0.35, 0.5, 0.7, 1.0)
+ENTRANTS = {
+    BASELINE: Entrant(lambda rate: keras.optimizers.AdamW(rate, DECAY, beta_2=0.99), (1.0,)),
+    "Muon": Entrant(lambda rate: ox.Muon(rate, flatten=True, weight_decay=DECAY, adam_weight_decay=DECAY), _SHORTER),
+    "SOAP": Entrant(lambda rate: ox.SOAP(rate, weight_decay=DECAY), _SHORTER),
+    "Shampoo": Entrant(lambda rate: ox.Shampoo(rate, weight_decay=DECAY), _SHORTER),
+    "Cautious AdamW": Entrant(lambda rate: ox.AdamW(rate, DECAY, beta_2=0.99, cautious=True), (1.0,)),
+    "Prodigy": Entrant(lambda rate: ox.Prodigy(rate, weight_decay=DECAY), (1.0,), rate=1.0),
+}
+
+
+class Result(NamedTuple):
+    rate: float
+    finals: list  # The last loss of each seed.
+    steps: np.ndarray  # This and the next two have one entry for each reading.
+    seconds: np.ndarray
+    losses: np.ndarray
+
+
+class Contest:
+    def __init__(self, task_name, path):
+        self._name, self._task, self._path = task_name, TASKS[task_name](), path
+        self._runs = dict(map(json.loads, path.read_text().splitlines())) if path.exists() else {}
+        self._trainer = functools.cache(lambda name: tasks.Trainer(self._task, ENTRANTS[name].make))
+
+    def _run(self, name, steps, rate, seed):
+        if (key := f"{self._name}, {name}, {steps} steps, rate {rate:g}, seed {seed}") not in self._runs:
+            self._runs[key] = run = self._trainer(name).run(rate, seed, steps)
+            with self._path.open("a") as file:
+                print(json.dumps([key, run]), file=file)
+            print(f"{key}: {run['losses'][-1]:.5f} in {run['seconds'][-1]:.1f} s", flush=True)
+        return self._runs[key]
+
+    def _best_rate(self, name, steps, rate):
+        def loss(rate):
+            return np.nan_to_num(self._run(name, steps, rate, SEEDS[0])["losses"][-1], nan=np.inf)
+
+        while better := next((other for other in (rate * 2, rate / 2) if loss(other) < loss(rate)), None):
+            rate = better
+        return rate
+
+    def results(self, name, goal=0.0):
+        """One for each budget that it needed."""
+        entrant, rate, results = ENTRANTS[name], FIRST_RATE, []
+        for share in entrant.budgets:
+            steps = round(share * self._task.steps)
+            rate = entrant.rate or self._best_rate(name, steps, rate)
+            runs = [self._run(name, steps, rate, seed) for seed in SEEDS]
+            steps, seconds, losses = (np.array([run[key] for run in runs]) for key in ("steps", "seconds", "losses"))
+            results.append(Result(rate, list(losses[:, -1]), steps[0], np.median(seconds, 0), losses.mean(0)))
+            if results[-1].losses[-1] <= goal:
+                break
+        return results
+
+
+def _cost_of(goal, results, figure):
+    """The steps or seconds at which finished runs reach `goal`, between the budgets on either side of it."""
+    ends = results[-2:][::-1]
+    return np.interp(goal, [end.losses[-1] for end in ends], [getattr(end, figure)[-1] for end in ends])
+
+
+def _row(task, name, results, baseline):
+    last, goal = results[-1], baseline.losses[-1]
+    steps, seconds = (_cost_of(goal, results, key) / getattr(baseline, key)[-1] for key in ("steps", "seconds"))
+    is_bound = len(results) == 1 and name != BASELINE
+    reached = (
+        f"{'≤ ' * is_bound}{steps:.2f} | {'≥ ' * is_bound}{1 / seconds:.2f}x" if last.losses[-1] <= goal else "no | "
+    )
+    loss = f"{last.losses[-1]:.4g} ± {np.ptp(last.finals) / 2:.1g}"
+    pace = 1e3 * last.seconds[-1] / last.steps[-1]
+    return f"| {task} | {name} | {last.rate:g} | {last.steps[-1]} | {loss} | {pace:.1f} | {reached} |"
+
+
+def _plot(by_task, path):
+    figure, grid = pyplot.subplots(2, len(by_task), figsize=(4 * len(by_task), 6), squeeze=False, layout="constrained")
+    for column, (task, by_name) in zip(grid.T, by_task.items(), strict=True):
+        baseline = by_name[BASELINE][0]
+        lowest = min(results[-1].losses[-1] for results in by_name.values())
+        for axes, key in zip(column, ("steps", "seconds"), strict=True):
+            for name, results in by_name.items():
+                axes.plot(getattr(results[-1], key), results[-1].losses, label=name, marker="o", markevery=[-1])
+            axes.axhline(baseline.losses[-1], color="grey", linewidth=0.5)
+            axes.set(xlabel=key.capitalize(), xlim=0, ylim=(0.98 * lowest, baseline.losses[1]))
+            axes.yaxis.set_major_locator(ticker.MaxNLocator(5))
+        column[0].set_title(task.capitalize())
+    grid[0, 0].legend()
+    figure.supylabel("Held-out loss")
+    figure.savefig(path, dpi=80)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"any of: {', '.join(TASKS)} (default: all)")
+    parser.add_argument("--runs", type=Path, default=Path("fewer_steps.jsonl"), help="where runs are kept")
+    parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs" / "fewer_steps.png")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.tasks) - TASKS.keys():
+        parser.error(f"no such task: {', '.join(unknown)}")
+    by_task = {}
+    for task in arguments.tasks or TASKS:
+        contest = Contest(task, arguments.runs)
+        goal = contest.results(BASELINE)[0].losses[-1]
+        by_task[task] = {name: contest.results(name, goal) for name in ENTRANTS}
+    print("| Task | Optimizer | Rate | Steps | Held-out loss | ms a step | Steps to AdamW's loss | Sooner by |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|")
+    for task, by_name in by_task.items():
+        for name, results in by_name.items():
+            print(_row(task, name, results, by_name[BASELINE][0]))
+    _plot(by_task, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
