@@ -32,11 +32,11 @@ TASKS = {
 
 class Entrant(NamedTuple):
     make: object
-    budgets: tuple  # As shares of the task's steps. It goes on to the next until it has reached the baseline's loss.
+    budgets: tuple  # As shares of the task's steps.
     rate: float | None = None  # If it is not tuned.
 
 
-_SHORTER = (0.35, 0.5, 0.7, 1.0)
+_SHORTER = (0.25, 0.35, 0.5, 0.7, 1.0)
 ENTRANTS = {
     BASELINE: Entrant(lambda rate: keras.optimizers.AdamW(rate, DECAY, beta_2=0.99), (1.0,)),
     "Muon": Entrant(lambda rate: ox.Muon(rate, flatten=True, weight_decay=DECAY, adam_weight_decay=DECAY), _SHORTER),
@@ -77,23 +77,27 @@ class Contest:
             rate = better
         return rate
 
+    def _result(self, name, share, first_rate):
+        steps = round(share * self._task.steps)
+        rate = ENTRANTS[name].rate or self._best_rate(name, steps, first_rate)
+        runs = [self._run(name, steps, rate, seed) for seed in SEEDS]
+        steps, seconds, losses = (np.array([run[key] for run in runs]) for key in ("steps", "seconds", "losses"))
+        return Result(rate, list(losses[:, -1]), steps[0], np.median(seconds, 0), losses.mean(0))
+
     def results(self, name, goal=0.0):
-        """One for each budget that it needed."""
-        entrant, rate, results = ENTRANTS[name], FIRST_RATE, []
-        for share in entrant.budgets:
-            steps = round(share * self._task.steps)
-            rate = entrant.rate or self._best_rate(name, steps, rate)
-            runs = [self._run(name, steps, rate, seed) for seed in SEEDS]
-            steps, seconds, losses = (np.array([run[key] for run in runs]) for key in ("steps", "seconds", "losses"))
-            results.append(Result(rate, list(losses[:, -1]), steps[0], np.median(seconds, 0), losses.mean(0)))
-            if results[-1].losses[-1] <= goal:
-                break
-        return results
+        """The shortest run that reaches `goal`, or else the longest; and before it the next shorter, if any."""
+        budgets, tried, rate = ENTRANTS[name].budgets, {}, FIRST_RATE
+        index = (len(budgets) - 1) // 2
+        while 0 <= index < len(budgets) and index not in tried:
+            tried[index] = result = self._result(name, budgets[index], rate)
+            rate, index = result.rate, index + (-1 if result.losses[-1] <= goal else 1)
+        last = min((index for index in tried if tried[index].losses[-1] <= goal), default=max(tried))
+        return [tried[index] for index in (last - 1, last) if index in tried]
 
 
 def _cost_of(goal, results, figure):
     """The steps or seconds at which finished runs reach `goal`, between the budgets on either side of it."""
-    ends = results[-2:][::-1]
+    ends = results[::-1]
     return np.interp(goal, [end.losses[-1] for end in ends], [getattr(end, figure)[-1] for end in ends])
 
 

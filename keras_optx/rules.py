@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_optx.backends import Tensor, Variable, backend
-from keras_optx.ir import expression
+from keras_optx.ir import expression, tracer
 from keras_optx.ir.expression import (
     Operand,
     Value,
@@ -59,6 +59,7 @@ __all__ = [
     "matrix_shape",
     "maximum",
     "mean",
+    "mean_square",
     "minimum",
     "moving_average",
     "norm",
@@ -192,16 +193,31 @@ def when(condition: Tensor, function: Callable[[], Sequence[Tensor]], *current: 
 
 def mean(x: Value, axis: int | None = None) -> Value:
     """The mean along one axis, which stays with one entry, or along all. Like `on_tensors`, it is not elementwise."""
-    return on_tensors(_mean_along(axis), x)
+    return on_tensors(_mean_along(backend.sum, axis), x)
+
+
+def mean_square(x: Value, axis: int | None = None) -> Value:
+    """`mean(x * x, axis)`, with fewer passes over memory."""
+    x, factor = _apart_from_factors(x)
+    return on_tensors(_mean_along(backend.sum_of_squares, axis), x) * factor * factor
+
+
+def _apart_from_factors(x: Value) -> tuple[Value, Operand]:
+    """Takes those that all elements share out of a product, since XLA would store the scaled tensor to reuse it."""
+    if x.op != "multiply":
+        return x, 1.0
+    left, right = x.inputs
+    tensor, factor = _apart_from_factors(left)
+    return (tensor, factor * right) if tracer.is_uniform(right) else (tensor * right, factor)
 
 
 @functools.cache
-def _mean_along(axis: int | None) -> Callable[[Tensor], Tensor]:
+def _mean_along(add_up: Callable[[Tensor, int | None], Tensor], axis: int | None) -> Callable[[Tensor], Tensor]:
     def take(x: Tensor) -> Tensor:
         shape = tuple(x.shape)
         if axis is None:
-            return backend.sum(x) / math.prod(shape)
-        return backend.reshape(backend.sum(x, axis), SlotSpec("", without_axis=axis).shape_for(shape)) / shape[axis]
+            return add_up(x, None) / math.prod(shape)
+        return backend.reshape(add_up(x, axis), SlotSpec("", without_axis=axis).shape_for(shape)) / shape[axis]
 
     return take
 

@@ -81,6 +81,10 @@ class Backend(Placement, abc.ABC):
         """The 2-norm along the last axis."""
         return self.apply("sqrt", self.sum(x * x, -1))
 
+    def sum_of_squares(self, x: Tensor, axis: int | None) -> Tensor:
+        """Without storing the squares. XLA would, if the sums along two axes had the same expression for them."""
+        return -self.sum(-x * x, axis) if axis == -2 else self.sum(x * x, axis)
+
     # Stacks of matrices.
 
     def product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:

@@ -81,6 +81,11 @@ class TorchBackend(Backend):
     def length(self, x: Tensor) -> Tensor:
         return torch.linalg.vector_norm(x, dim=-1)
 
+    def sum_of_squares(self, x: Tensor, axis: int | None) -> Tensor:
+        if axis is None:  # `vector_norm` adds up a large tensor less exactly.
+            return self.sum_of_squares(x.reshape(-1, x.shape[-1] if x.ndim else 1), -1).sum()
+        return torch.linalg.vector_norm(x, dim=-1).square() if axis == -1 else torch.sum(x * x, axis)
+
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
         try:
             return torch.linalg.eigh(x)

@@ -17,6 +17,7 @@ from keras_optx.rules import (
     Value,
     maximum,
     mean,
+    mean_square,
     minimum,
     moving_average,
     sqrt,
@@ -63,22 +64,26 @@ class Adafactor(Optimizer):
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         has_floor = h.epsilon_mode == "floor"
-        square, decay, added = g * g, 1 - h.t**h.beta_2_decay, 0.0 if has_floor else h.epsilon_1
+        decay, added = 1 - h.t**h.beta_2_decay, 0.0 if has_floor else h.epsilon_1
         if h.factored:
-            rows = state.row_velocity = moving_average(state.row_velocity, mean(square, -1) + added, decay)
-            columns = state.column_velocity = moving_average(state.column_velocity, mean(square, -2) + added, decay)
+            rows = state.row_velocity = moving_average(state.row_velocity, mean_square(g, -1) + added, decay)
+            columns = state.column_velocity = moving_average(state.column_velocity, mean_square(g, -2) + added, decay)
         else:
-            state.velocity = moving_average(state.velocity, square + added, decay)
+            state.velocity = moving_average(state.velocity, g * g + added, decay)
+
+        def rate(u_square: Value) -> Value:
+            size = minimum(h.learning_rate, h.t**-0.5) * maximum(h.epsilon_2, sqrt(mean_square(w)))
+            return size / maximum(1.0, sqrt(u_square) / h.clip_threshold)
+
         if h.factored and not has_floor:
-            # Root by root, since the product of an idle row's and an idle column's would underflow.
-            u = g * (sqrt(mean(rows, -2)) / sqrt(rows)) * columns**-0.5
-            u_square = mean(square / columns, -1) / rows * mean(rows, -2)  # By rows, so that `u` is never stored.
-        else:
-            v = rows / maximum(mean(rows, -2), h.epsilon_1) * columns if h.factored else state.velocity
-            u = g / (maximum(sqrt(v), h.epsilon_1) if has_floor else sqrt(v))
-            u_square = u * u
-        rate = minimum(h.learning_rate, h.t**-0.5) * maximum(h.epsilon_2, sqrt(mean(w * w)))
-        return rate / maximum(1.0, sqrt(mean(u_square)) / h.clip_threshold) * u
+            # Root by root, since the product of an idle row's and an idle column's would underflow. No product with
+            # `g` is used twice, so that XLA stores none.
+            by_row, by_column = sqrt(mean(rows, -2)) / sqrt(rows), columns**-0.5
+            u_square = mean_square(sqrt(mean_square(g * by_column, -1)) * by_row)
+            return g * by_row * (rate(u_square) * by_column)
+        v = rows / maximum(mean(rows, -2), h.epsilon_1) * columns if h.factored else state.velocity
+        u = g / (maximum(sqrt(v), h.epsilon_1) if has_floor else sqrt(v))
+        return rate(mean_square(u)) * u
 
     @staticmethod
     def share_to_decay(state: Slots, h: Hyperparameters) -> Value | None:

@@ -53,9 +53,22 @@ class Caution(UpdateStage):
     def after_rule(step: Value, g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
         if not h.cautious:
             return step
-        agrees = _sign_agrees(step, g)
+        agrees = _sign_agrees(_with_its_sign(step), g)
         count = next_norm(1.0, 1.0, "variable") if h.lazy else h.size
         return where(agrees, step * (1 / e.maximum(next_norm(agrees, 1.0, "variable") / count, 1e-3)), step * 0)
+
+
+def _with_its_sign(step: Value) -> Value:
+    """Leaves out positive divisors, so that the pass which counts need not read a second moment."""
+    if step.op == "multiply":
+        return _with_its_sign(step.inputs[0]) * _with_its_sign(step.inputs[1])
+    return _with_its_sign(step.inputs[0]) if step.op == "divide" and _is_a_size(step.inputs[1]) else step
+
+
+def _is_a_size(x: Value) -> bool:
+    if x.op in ("add", "multiply"):
+        return all(map(_is_a_size, x.inputs))
+    return x.op in ("sqrt", "abs") or (x.op == "scalar" and x.argument == "epsilon")
 
 
 def _sign_agrees(a: Value, b: Value) -> Value:
