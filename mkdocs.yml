@@ -24,6 +24,7 @@ nav:
       - From Keras: from_keras.md
       - From other libraries: recipes.md
   - Features:
+      - Choosing an optimizer: choosing.md
       - Optimizers: optimizers.md
       - Embeddings: embeddings.md
       - Groups: groups.md
