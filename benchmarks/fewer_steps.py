@@ -2,7 +2,8 @@
 
 Each one, at each of a few budgets of steps, gets a schedule that ends there, and a search over rates that are a factor
 of 2 apart until the best has a worse one on each side. That rate then runs on three seeds. Runs are kept in a file, so
-the script goes on where it was stopped.
+the script goes on where it was stopped. Seconds are measured last, with the optimizers taking turns, so that a machine
+whose speed drifts treats them alike.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from matplotlib import pyplot, ticker
 import keras_optx as ox
 
 SEEDS, FIRST_RATE, DECAY = (0, 1, 2), 0.005, 0.1
+TIMED_ROUNDS, TIMED_STEPS = 5, 150
 BASELINE = "Stock AdamW"
 TASKS = {
     "text": lambda: tasks.text()._replace(batch_size=32, steps=800),
@@ -50,8 +52,7 @@ ENTRANTS = {
 class Result(NamedTuple):
     rate: float
     finals: list  # The last loss of each seed.
-    steps: np.ndarray  # This and the next two have one entry for each reading.
-    seconds: np.ndarray
+    steps: np.ndarray  # This and the next have one entry for each reading.
     losses: np.ndarray
 
 
@@ -81,8 +82,8 @@ class Contest:
         steps = round(share * self._task.steps)
         rate = ENTRANTS[name].rate or self._best_rate(name, steps, first_rate)
         runs = [self._run(name, steps, rate, seed) for seed in SEEDS]
-        steps, seconds, losses = (np.array([run[key] for run in runs]) for key in ("steps", "seconds", "losses"))
-        return Result(rate, list(losses[:, -1]), steps[0], np.median(seconds, 0), losses.mean(0))
+        losses = np.array([run["losses"] for run in runs])
+        return Result(rate, list(losses[:, -1]), np.array(runs[0]["steps"]), losses.mean(0))
 
     def results(self, name, goal=0.0):
         """The shortest run that reaches `goal`, or else the longest; and before it the next shorter, if any."""
@@ -94,33 +95,38 @@ class Contest:
         last = min((index for index in tried if tried[index].losses[-1] <= goal), default=max(tried))
         return [tried[index] for index in (last - 1, last) if index in tried]
 
+    def paces(self, by_name):
+        """The seconds that a step of each takes. A timed run has a seed of its own, and so is no other's."""
+        rounds = [
+            {
+                name: self._run(name, TIMED_STEPS, results[-1].rate, 100 + i)["seconds"][-1]
+                for name, results in by_name.items()
+            }
+            for i in range(TIMED_ROUNDS)
+        ]
+        return {name: np.median([seconds[name] for seconds in rounds]) / TIMED_STEPS for name in by_name}
 
-def _cost_of(goal, results, figure):
-    """The steps or seconds at which finished runs reach `goal`, between the budgets on either side of it."""
-    ends = results[::-1]
-    return np.interp(goal, [end.losses[-1] for end in ends], [getattr(end, figure)[-1] for end in ends])
 
-
-def _row(task, name, results, baseline):
-    last, goal = results[-1], baseline.losses[-1]
-    steps, seconds = (_cost_of(goal, results, key) / getattr(baseline, key)[-1] for key in ("steps", "seconds"))
-    is_bound = len(results) == 1 and name != BASELINE
-    reached = (
-        f"{'≤ ' * is_bound}{steps:.2f} | {'≥ ' * is_bound}{1 / seconds:.2f}x" if last.losses[-1] <= goal else "no | "
-    )
+def _row(task, name, by_name, paces):
+    results, (baseline,) = by_name[name], by_name[BASELINE]
+    last, goal, reached = results[-1], baseline.losses[-1], "Not reached | "
+    if last.losses[-1] <= goal:  # Between the finished runs on either side of it.
+        steps = np.interp(goal, *zip(*((result.losses[-1], result.steps[-1]) for result in results[::-1]), strict=True))
+        share, is_bound = steps / baseline.steps[-1], len(results) == 1 and name != BASELINE
+        reached = f"{'≤ ' * is_bound}{share:.2f} | {'≥ ' * is_bound}{paces[BASELINE] / paces[name] / share:.2f}x"
     loss = f"{last.losses[-1]:.4g} ± {np.ptp(last.finals) / 2:.1g}"
-    pace = 1e3 * last.seconds[-1] / last.steps[-1]
-    return f"| {task} | {name} | {last.rate:g} | {last.steps[-1]} | {loss} | {pace:.1f} | {reached} |"
+    return f"| {task} | {name} | {last.rate:g} | {last.steps[-1]} | {loss} | {1e3 * paces[name]:.1f} | {reached} |"
 
 
 def _plot(by_task, path):
     figure, grid = pyplot.subplots(2, len(by_task), figsize=(4 * len(by_task), 6), squeeze=False, layout="constrained")
-    for column, (task, by_name) in zip(grid.T, by_task.items(), strict=True):
+    for column, (task, (by_name, paces)) in zip(grid.T, by_task.items(), strict=True):
         baseline = by_name[BASELINE][0]
         lowest = min(results[-1].losses[-1] for results in by_name.values())
         for axes, key in zip(column, ("steps", "seconds"), strict=True):
             for name, results in by_name.items():
-                axes.plot(getattr(results[-1], key), results[-1].losses, label=name, marker="o", markevery=[-1])
+                along = results[-1].steps * (paces[name] if key == "seconds" else 1)
+                axes.plot(along, results[-1].losses, label=name, marker="o", markevery=[-1])
             axes.axhline(baseline.losses[-1], color="grey", linewidth=0.5)
             axes.set(xlabel=key.capitalize(), xlim=0, ylim=(0.98 * lowest, baseline.losses[1]))
             axes.yaxis.set_major_locator(ticker.MaxNLocator(5))
@@ -142,12 +148,13 @@ def main():
     for task in arguments.tasks or TASKS:
         contest = Contest(task, arguments.runs)
         goal = contest.results(BASELINE)[0].losses[-1]
-        by_task[task] = {name: contest.results(name, goal) for name in ENTRANTS}
+        by_name = {name: contest.results(name, goal) for name in ENTRANTS}
+        by_task[task] = by_name, contest.paces(by_name)
     print("| Task | Optimizer | Rate | Steps | Held-out loss | ms a step | Steps to AdamW's loss | Sooner by |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
-    for task, by_name in by_task.items():
-        for name, results in by_name.items():
-            print(_row(task, name, results, by_name[BASELINE][0]))
+    for task, (by_name, paces) in by_task.items():
+        for name in by_name:
+            print(_row(task, name, by_name, paces))
     _plot(by_task, arguments.plot)
 
 

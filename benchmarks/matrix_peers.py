@@ -23,6 +23,7 @@ def _on_matrices(library, recipe, matrices):
     if library == "heavyball":
         import heavyball
 
+        heavyball.utils.compile_mode = None  # Its compiler takes many minutes to settle on the same products.
         if recipe == "Muon":
             return heavyball.Muon(matrices)
         return heavyball.SOAP(matrices, precondition_frequency=PERIOD, max_precond_dim=LONGEST_SIDE, merge_dims=False)

@@ -186,6 +186,10 @@ class TorchBackend(Backend):
         held.add_(increment)
 
     def write(self, variable: Variable, value: Tensor) -> None:
+        if torch_parallel.is_split(value) and not keras_internals.in_any_scope():  # Keras may not have split it.
+            with torch.no_grad():
+                variable.value.copy_(value if torch_parallel.is_split(variable.value) else value.full_tensor())
+            return
         if (held := _held(variable)) is None or type(value) is not torch.Tensor or value.shape != held.shape:
             return super().write(variable, value)
         held.copy_(value)

@@ -4,7 +4,18 @@ import keras
 import numpy as np
 import pytest
 from forks import Process, run_python
-from helpers import BACKEND, KERAS_VERSION, ON_GPU, apply, assert_close, assert_same_bits, snapshot, variable
+from helpers import (
+    BACKEND,
+    KERAS_VERSION,
+    ON_GPU,
+    apply,
+    assert_close,
+    assert_same_bits,
+    fit,
+    small_model,
+    snapshot,
+    variable,
+)
 
 import keras_optx as ox
 
@@ -110,7 +121,9 @@ def test_under_data_parallel_on_four_devices(tmp_path):
 
         whole, other = t.trained(t.compiled(False, **t.FEATURES)), t.compiled(False, **t.FEATURES)
         other.optimizer.build(other.trainable_variables)
+        alone, _ = t.soap_with_an_average(False)
         d.set_distribution(d.DataParallel())
+        t.assert_close(t.soap_with_an_average(True)[1].weights, alone, 1e-4)
         sharded = t.trained(t.compiled(True, **t.FEATURES))
         t.assert_alike(sharded, whole)
         assert all(weight.value.is_fully_replicated for weight in sharded.weights)
@@ -173,6 +186,24 @@ def test_on_two_processes(how, tmp_path):
     assert first.startswith("native-cpu")
 
 
+def soap_with_an_average(shard_state):
+    model = small_model()
+    model.compile(ox.SWA(ox.SOAP(0.01, epsilon=1e-3, precondition_frequency=2, shard_state=shard_state)), "mse")
+    fit(model, callbacks=[ox.callbacks.UseAverage()])
+    return snapshot(model.weights), model
+
+
+@pytest.mark.only("torch")
+@pytest.mark.slow
+@needs_processes
+def test_matrices_and_averages_on_two_processes(tmp_path):
+    code = """
+    keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+    t.assert_close(t.soap_with_an_average(True)[1].weights, t.soap_with_an_average(False)[0], 1e-4)
+    """
+    _on_two_processes(code, tmp_path)
+
+
 @pytest.mark.only("torch")
 @pytest.mark.slow
 @needs_processes
@@ -201,6 +232,7 @@ def test_a_split_variable_steps_natively_on_its_own_part(tmp_path):
     random = np.random.default_rng(0)
     starts, *steps = random.normal(size=(4, 2, 6, 128)).astype("float32")
     cases = (lambda: ox.Lamb(0.1, global_clipnorm=1.0), 1e-6), (lambda: ox.Adam(slot_dtype="8bit"), 5e-4)
+    cases += (lambda: ox.Muon(0.01), 1e-5), (lambda: ox.Shampoo(0.01, matrix_epsilon=0.01), 1e-5)
     for make, tolerance in cases:
         whole, split = ([keras.Variable(start) for start in starts] for _ in range(2))
         for axis, w in enumerate(split):
@@ -217,4 +249,4 @@ def test_a_split_variable_steps_natively_on_its_own_part(tmp_path):
         print(optimizer.lowering, tuple(slot.to_local().shape), state["variables"][0]["slots"]["momentum"].shape)
     """
     for output in _on_two_processes(code, tmp_path):
-        assert output.splitlines()[-2:] == ["native-cpu (3, 128) (6, 128)"] * 2
+        assert output.splitlines()[-4:] == ["native-cpu (3, 128) (6, 128)"] * 4

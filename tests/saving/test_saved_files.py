@@ -24,6 +24,15 @@ def model_with_later_state():
     return model
 
 
+SCALED = ("SGD", "Nadam", "Adamax", "RAdam", "Adafactor", "Muon")  # They have gained options since.
+
+
+def model_under_keras_loss_scaling(name):
+    model = small_model()
+    model.compile(keras.optimizers.LossScaleOptimizer(ox.create(name, 0.02), 8.0, 2), "mse")
+    return model
+
+
 def module_with_a_train_step():
     import tensorflow as tf
 
@@ -58,6 +67,20 @@ def test_a_file_with_the_later_kinds_of_state_resumes():
     loaded = keras.models.load_model(SAVED / "format_1_lookahead.keras")
     fit(loaded, 2)
     assert_close(loaded.weights, np.load(SAVED / "format_1_lookahead_end.npz").values())
+
+
+@written_by_keras_3_16
+@pytest.mark.once
+@pytest.mark.parametrize("name", SCALED)
+def test_files_from_before_an_option_resume_under_keras_loss_scaling(name):
+    """Release 0.1.0 wrote them after an epoch."""
+    loaded, fresh = (
+        keras.models.load_model(SAVED / f"format_1_scaled_{name}.keras"),
+        model_under_keras_loss_scaling(name),
+    )
+    fit(loaded), fit(fresh, 2)
+    assert_close(loaded.weights, snapshot(fresh.weights))
+    assert float(loaded.optimizer.dynamic_scale.numpy()) == 64
 
 
 @pytest.mark.once
