@@ -44,8 +44,11 @@ ENTRANTS = {
     "Muon": Entrant(lambda rate: ox.Muon(rate, flatten=True, weight_decay=DECAY, adam_weight_decay=DECAY), _SHORTER),
     "SOAP": Entrant(lambda rate: ox.SOAP(rate, weight_decay=DECAY), _SHORTER),
     "Shampoo": Entrant(lambda rate: ox.Shampoo(rate, weight_decay=DECAY), _SHORTER),
-    "Cautious AdamW": Entrant(lambda rate: ox.AdamW(rate, DECAY, beta_2=0.99, cautious=True), (1.0,)),
+    "Cautious AdamW": Entrant(lambda rate: ox.AdamW(rate, DECAY, beta_2=0.99, cautious=True), (0.7, 1.0)),
     "Prodigy": Entrant(lambda rate: ox.Prodigy(rate, weight_decay=DECAY), (1.0,), rate=1.0),
+    "Prodigy, corrected": Entrant(
+        lambda rate: ox.Prodigy(rate, beta_2=0.99, bias_correction=True, weight_decay=DECAY), (1.0,), rate=1.0
+    ),
 }
 
 
