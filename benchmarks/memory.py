@@ -14,6 +14,7 @@ import keras_optx as ox
 TABLE_RECIPES = {
     "Adam": ox.Adam,
     "LazyAdam": ox.LazyAdam,
+    "LazyAdam, 8bit slots": lambda: ox.LazyAdam(slot_dtype="8bit"),
     "LazyAdam, accumulating": lambda: ox.LazyAdam(gradient_accumulation_steps=2),
     "LazyAdam, loss scaling": lambda: ox.LossScaleOptimizer(ox.LazyAdam()),
 }
@@ -55,12 +56,24 @@ def short_life():
     gc.collect()
 
 
+def migration():
+    variables, stock = [keras.Variable(np.zeros(1 << 16, "float32"), name="w")], keras.optimizers.Adam(name="adam")
+    stock.build(variables)
+    ours = ox.from_keras(stock)
+    ours.slot_dtype = "8bit"
+    ours.apply([keras.ops.ones(1 << 16)], variables)
+    del variables, stock, ours
+    gc.collect()
+
+
 def main():
     print("| Step | Steps | Peak above the start, MiB |\n|---|--:|--:|")
-    for mode in ("graph", "eager"):
-        report(f"AdamW + clip + average, 6 tensors, {mode}", steps.keras_step("tiny", "full", "optx", mode), 100_000)
+    for mode in ("graph", "eager", "xla"):
+        for name, recipe in (("AdamW + clip + average", "full"), ("Adam with 8bit slots", "8bit-slots")):
+            report(f"{name}, 6 tensors, {mode}", steps.keras_step("tiny", recipe, "optx", mode), 100_000)
     gc.freeze()  # So that collecting after each one is quick.
     report("Creating, stepping and dropping an Adam with 0.5 MiB of slots", short_life, 1000)
+    report("Taking over such an Adam from Keras, in 8 bits", migration, 1000)
     report("AdamW + clip + average, bert", steps.keras_step("bert", "full", "optx", "graph"), 10)
     for name, make in TABLE_RECIPES.items():
         for mode, how in (("graph", {}), ("eager", {"run_eagerly": True}), ("XLA", {"jit_compile": True})):

@@ -1,4 +1,6 @@
-"""Fuzzes the two readers of data that may come from anyone: `python tests/fuzz.py programs|state [SEED] [COUNT]`.
+"""Fuzzes the readers of data that may come from anyone: `python tests/fuzz.py READER [SEED] [COUNT]`.
+
+They are `programs`; `state`; `stock`, for the state of Keras's own optimizers; and `calls`, for XLA's, which needs JAX.
 
 Each takes valid samples, and changes a few of their parts or bytes. A reader must accept the result and then work, or
 refuse it with a `ValueError` and change nothing. What is found goes into test_fuzz.py.
@@ -10,6 +12,7 @@ import math
 import random
 import sys
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -192,6 +195,84 @@ def state(seed, count):
     return accepted
 
 
+def stock(seed, count):
+    """Returns how many were accepted."""
+    rng, accepted = random.Random(seed), 0
+    options = {"amsgrad": True, "use_ema": True, "gradient_accumulation_steps": 2}
+    variables, theirs = [variable(np.ones((3, 2))), variable([1.0])], keras.optimizers.Adam(**options)
+    apply(theirs, gradients := [np.ones((3, 2)), [1.0]], variables)
+    for _ in range(count):
+        arrays, ours = mutated([v.numpy() for v in theirs.variables], rng), ox.Adam(slot_dtype="8bit", **options)
+        ours.build(variables)
+        before = ours.state_dict()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Skipping variable loading")
+                if rng.random() < 0.5:
+                    ours.set_weights(arrays)
+                else:
+                    ours.load_own_variables({str(i): array for i, array in enumerate(arrays)})
+        except (ValueError, UserWarning):
+            np.testing.assert_equal(ours.state_dict(), before)
+        except Exception as error:
+            error.add_note(f"The arrays were: {arrays!r}")
+            raise
+        else:
+            accepted += 1
+            apply(ours, gradients, variables)
+    return accepted
+
+
+def _damaged_call(call, rng):
+    operands, attributes, shape = list(call.operands), dict(call.attributes), call.norms_shape
+    i, other, how = rng.randrange(len(operands)), rng.choice(operands), rng.randrange(7)
+    if how == 0:
+        operands[i] = operands[i].ravel()[: rng.choice([0, 1, -1])]
+    elif how == 1:
+        operands[i] = operands[i].astype(rng.choice(["uint8", "float16", "int32", "float32", "float64", "int64"]))
+    elif how == 2:
+        operands[i] = rng.choice([other, operands[i].T, operands[i][None], operands[i] * 0 - 1, operands[i] + 100])
+    elif how == 3:
+        operands.append(other)
+    elif how == 4:
+        attributes[rng.choice(["visit", "first", "mark_column"])] = rng.choice([-1, 0, 1, 2, 3, 4, 64, 2**31 - 1])
+    elif how == 5:
+        del attributes[rng.choice(list(attributes))]
+    else:
+        shape = rng.randrange(3), rng.randrange(3)
+    return call._replace(operands=operands, attributes=attributes, norms_shape=shape)
+
+
+def calls(seed, count):
+    """Returns how many were accepted."""
+    import jax
+
+    from keras_optx.lowering.jax_native import JaxLowering
+
+    rng, samples, emit, accepted = random.Random(seed), [], JaxLowering.emit, 0
+
+    def record(self, call):
+        ones = [np.ones(x.shape, x.dtype) for x in call.operands]
+        samples.append((self, call._replace(operands=ones)))
+        return emit(self, call)
+
+    case = table.Case("LazyAdam", {"slot_dtype": "8bit", "global_clipnorm": 1.0})
+    with lowering.using("native"), mock.patch.object(JaxLowering, "emit", record):
+        table.train(case, *table.stream([(3, 70), (3, 70), ()], [1], steps=1), ["float32"] * 3)
+    for _ in range(count):
+        chosen, call = rng.choice(samples)
+        call = _damaged_call(call, rng)
+        run = jax.jit(lambda *operands, chosen=chosen, call=call: emit(chosen, call._replace(operands=operands)))
+        try:
+            with chosen.with_float64():
+                jax.block_until_ready(run(*call.operands))
+            accepted += 1
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            assert "keras-optx: " in str(error), (error, call)
+    return accepted
+
+
 if __name__ == "__main__":
     reader, seed, count = [*sys.argv[1:], *["0", "2000"][len(sys.argv) - 2 :]]
-    print({"programs": programs, "state": state}[reader](int(seed), int(count)), "of", count, "were accepted.")
+    readers = {function.__name__: function for function in (programs, state, stock, calls)}
+    print(readers[reader](int(seed), int(count)), "of", count, "were accepted.")

@@ -15,6 +15,7 @@ FLAGS = "-g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # Under these checks, g++ cannot evaluate the constants in TensorFlow's headers. A null pointer still crashes.
 NOT_FOR_TENSORFLOW = "-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute"
 EVERYTHING = [str(TESTS / name) for name in ("optimizers/test_conformance.py", "step", "lowering", "native")]
+EVERYTHING += [str(TESTS / "saving/test_keras_ways.py")]
 
 
 def environment():

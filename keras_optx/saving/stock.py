@@ -48,11 +48,11 @@ def adopt_state(engine: Engine, io: StateIO, stock: keras.optimizers.Optimizer) 
 
 def load_by_position(engine: Engine, io: StateIO, count: int, array: Callable[[int], Any]) -> bool:
     """Loads the variables that the optimizer's stock twin would list. Returns whether they fitted."""
-    shapes = [np.shape(array(i)) for i in range(count)]
+    shapes = [own.shape if checks.holds_numbers(own) else None for own in map(array, range(count))]
     for twin in _twins(engine):
         if shapes == [tuple(variable.shape) for variable in twin.variables]:
             for i, variable in enumerate(twin.variables):
-                variable.assign(array(i))
+                variable.assign(array(i).astype(variable.dtype))
             if not callable(rate := keras_internals.stock_rate(twin)):
                 checks.check_rate(backend.to_numpy(rate))
             adopt_state(engine, io, twin)

@@ -3,19 +3,30 @@
 import fuzz
 import pytest
 
-pytestmark = pytest.mark.only("torch")  # The readers are the same on every backend, and this is the quickest.
 
-
+@pytest.mark.once
 @pytest.mark.slow
 def test_programs():
     assert 100 < fuzz.programs(seed=0, count=3000, most_run=8) < 1500
 
 
+@pytest.mark.once
 @pytest.mark.slow
 def test_state():
     assert 30 < fuzz.state(seed=0, count=200) < 170
 
 
+@pytest.mark.once
+def test_stock_state():
+    assert 3 < fuzz.stock(seed=0, count=60) < 50
+
+
+@pytest.mark.only("jax")
+def test_calls():
+    assert 3 < fuzz.calls(seed=0, count=40) < 30
+
+
+@pytest.mark.once
 @pytest.mark.parametrize(
     "damage",
     [
