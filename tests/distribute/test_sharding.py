@@ -186,6 +186,36 @@ def test_on_two_processes(how, tmp_path):
     assert first.startswith("native-cpu")
 
 
+@pytest.mark.only("torch")
+@pytest.mark.slow
+@needs_processes
+def test_two_processes_train_as_stock_keras_does_on_the_whole_batch(tmp_path):
+    code = """
+    from helpers import fit, small_data, small_model, snapshot
+
+    def compiled(library):
+        model = small_model()
+        model.compile(library.AdamW(0.05, global_clipnorm=0.5), "mse")
+        return model
+
+    fit(stock := compiled(keras.optimizers))
+    expected, (x, y), model = snapshot(stock.weights), small_data(), compiled(ox)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    for start in range(4 * rank, 24, 8):
+        model.zero_grad()
+        keras.losses.MeanSquaredError()(y[start : start + 4], parallel(x[start : start + 4])).backward()
+        model.optimizer.apply([w.value.grad for w in model.trainable_weights], model.trainable_weights)
+    t.assert_close(model.weights, expected)
+
+    keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+    own = [part.reshape(3, 2, 4, -1)[:, rank].reshape(12, -1) for part in (x, y)]
+    (other := compiled(ox)).fit(*own, batch_size=4, shuffle=False, verbose=0)
+    t.assert_close(other.weights, expected)
+    print(model.optimizer.lowering, other.optimizer.lowering)
+    """
+    assert all(output.endswith("native-cpu native-cpu\n") for output in _on_two_processes(code, tmp_path))
+
+
 def soap_with_an_average(shard_state):
     model = small_model()
     model.compile(ox.SWA(ox.SOAP(0.01, epsilon=1e-3, precondition_frequency=2, shard_state=shard_state)), "mse")

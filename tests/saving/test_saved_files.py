@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from forks import run_python
-from helpers import BACKEND, KERAS_VERSION, TESTS, apply, assert_close, fit, small_model, snapshot, variable
+from helpers import BACKEND, KERAS_VERSION, TESTS, apply, assert_close, fit, small_data, small_model, snapshot, variable
 from test_saving import elaborate_model, first_epoch
 
 import keras_optx as ox
@@ -30,6 +30,22 @@ SCALED = ("SGD", "Nadam", "Adamax", "RAdam", "Adafactor", "Muon")  # They have g
 def model_under_keras_loss_scaling(name):
     model = small_model()
     model.compile(keras.optimizers.LossScaleOptimizer(ox.create(name, 0.02), 8.0, 2), "mse")
+    return model
+
+
+NEWER_STATE = {
+    "8bit": lambda: ox.AdamW(0.02, slot_dtype="8bit", cautious=True, use_ema=True, ema_warmup=True, seed=3),
+    "SOAP": lambda: ox.SWA(ox.SOAP(0.02, epsilon=1e-3, precondition_frequency=5), 1),
+    "Shampoo": lambda: ox.Shampoo(0.02, precondition_frequency=5),
+    "Prodigy": lambda: ox.Prodigy(),
+    "LBFGS": lambda: ox.LBFGS(),
+}
+
+
+def trained_further(model):
+    model.optimizer.fit(model, *small_data(), iterations=3, verbose=0) if type(model.optimizer) is ox.LBFGS else fit(
+        model
+    )
     return model
 
 
@@ -81,6 +97,16 @@ def test_files_from_before_an_option_resume_under_keras_loss_scaling(name):
     fit(loaded), fit(fresh, 2)
     assert_close(loaded.weights, snapshot(fresh.weights))
     assert float(loaded.optimizer.dynamic_scale.numpy()) == 64
+
+
+@written_by_keras_3_16
+@pytest.mark.once
+@pytest.mark.parametrize("name", NEWER_STATE)
+def test_files_with_codes_bases_averages_and_histories_resume(name):
+    """Each was written after `trained_further(small_model())`. The other file has the weights after a second call."""
+    loaded = trained_further(keras.models.load_model(SAVED / f"format_1_{name}.keras"))
+    ends = np.load(SAVED / "format_1_newer_ends.npz")
+    assert_close(loaded.weights, [ends[f"{name}/{i}"] for i in range(len(loaded.weights))], 1e-4)
 
 
 @pytest.mark.once
