@@ -1,4 +1,4 @@
-"""`python -m keras_optx info|build|serve`."""
+"""`python -m keras_optx info|check|build|serve`."""
 
 import argparse
 import sys
@@ -8,6 +8,7 @@ import keras
 import keras_optx
 from keras_optx import lowering
 from keras_optx.backends import backend
+from keras_optx.commands import comparison
 from keras_optx.native import cache, nvrtc, toolchain
 
 
@@ -21,8 +22,7 @@ def _on_a_gpu() -> str:
         return f"{backend.portable_name}; not native because: {error}"
 
 
-def info() -> None:
-    """Says what would run here, and why. Builds nothing."""
+def _facts() -> dict[str, str]:
     mode, obstacle, _ = lowering.situation()
     facts = {
         "keras-optx": keras_optx.__version__,
@@ -43,8 +43,20 @@ def info() -> None:
     else:
         facts["lowering"] = "native-cpu"
         facts["on a GPU"] = _on_a_gpu()
-    for name, fact in facts.items():
+    return facts
+
+
+def info() -> None:
+    """Says what would run here, and why. Builds nothing."""
+    for name, fact in _facts().items():
         print(f"{name + ':':12}{fact}")
+
+
+def check() -> None:
+    """Compares each lowering here with stock Keras, and times it. The status is not 0 if one differs or fails."""
+    info()
+    if not comparison.report(has_native=_facts()["lowering"] == "native-cpu"):
+        sys.exit("keras-optx: a lowering does not agree with Keras. Please report all that is printed above.")
 
 
 def build() -> None:
@@ -67,7 +79,7 @@ def serve(host: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m keras_optx", description=keras_optx.__doc__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for command in (info, build, serve):
+    for command in (info, check, build, serve):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
     commands.choices["serve"].add_argument("--host", help="where a table server listens (default: 127.0.0.1)")
     arguments = vars(parser.parse_args())

@@ -29,16 +29,13 @@ class _Place(NamedTuple):
 
 class TensorFlowHost(NativeHost):
     def library(self) -> Library:
-        return tf_library.library()
+        return _library()
 
     def context(self) -> tuple[str | None, Hashable]:
-        if not _backend.in_xla():
-            return None, internals.is_saving_a_model() and "saving"
-        if not tf_xla.has_custom_calls():
-            return "XLA takes no custom calls before TensorFlow 2.20; use `jit_compile=False`", True
-        if tf.distribute.has_strategy():
-            return "XLA takes no custom calls of ours under `tf.distribute`; use `jit_compile=False`", True
-        return "what XLA compiles is saved without custom calls" if internals.is_saving_a_model() else None, True
+        if _backend.in_xla():
+            return _obstacle_to_calls("use `jit_compile=False`"), True
+        obstacle = _obstacle_to_calls("install g++, for our ops") if tf_library.is_ruled_out() else None
+        return obstacle, internals.is_saving_a_model() and "saving"
 
     def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
         place = _Place(variables[0].device, _backend.in_xla())
@@ -47,9 +44,24 @@ class TensorFlowHost(NativeHost):
         return place if kind == "CPU" or (is_cuda and (is_forced or not place.in_xla)) else None
 
     def on(self, place: _Place) -> NativeLowering:
-        if place.in_xla:
-            return tf_xla.TensorFlowXlaLowering(_checked_architectures(place.device))
-        return TensorFlowLowering(place.device)
+        if not place.in_xla and not tf_library.is_ruled_out():
+            return TensorFlowLowering(place.device)
+        inside = tf_xla.TensorFlowXlaLowering(_checked_architectures(place.device))
+        return inside if place.in_xla else tf_xla.XlaJobs(inside)
+
+
+def _library() -> Library:
+    return tf_xla.library() if tf_library.is_ruled_out() else tf_library.library()
+
+
+def _obstacle_to_calls(cure: str) -> str | None:
+    if not tf_xla.has_custom_calls():
+        return f"XLA takes no custom calls before TensorFlow 2.20; {cure}"
+    if tf.distribute.has_strategy():
+        return f"XLA takes no custom calls of ours under `tf.distribute`; {cure}"
+    if not _backend.in_xla() and not internals.may_use_xla():
+        return f"op determinism rules XLA out; {cure}"
+    return "what XLA compiles is saved without custom calls" if internals.is_saving_a_model() else None
 
 
 class TensorFlowLowering(NativeLowering):
@@ -129,7 +141,7 @@ def _checked_architectures(device: str) -> list[int]:
     spec = tf.DeviceSpec.from_string(device)
     gpus, index = _visible_gpus() if spec.device_type == "GPU" else {}, spec.device_index or 0
     if gpus:
-        setup = [*gpus, tf_library.library().key.hex()]
+        setup = [*gpus, _library().key.hex()]
         gpu_verdict.require("tensorflow", f"gpu:{index}", cuda_ordinal(index), min(gpus.values()), setup)
     return sorted(set(gpus.values()))
 

@@ -1,5 +1,6 @@
-"""Our kernels under TensorFlow's `jit_compile=True`."""
+"""Our kernels in TensorFlow's XLA: under `jit_compile=True`, and where our ops cannot be built."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Sequence
@@ -11,9 +12,12 @@ import tensorflow as tf
 
 from keras_optx.backends import Rows, Tensor
 from keras_optx.backends.tensorflow import internals
-from keras_optx.lowering.job import Target
+from keras_optx.lowering.job import Job, Runner, Target
+from keras_optx.lowering.native import NativeLowering
+from keras_optx.lowering.portable import compiled_apart
 from keras_optx.lowering.xla_native import CustomCall, XlaLowering
 from keras_optx.native import xla_library
+from keras_optx.native.cache import Library
 from keras_optx.native.kernels import Registry
 from keras_optx.native.toolchain import NativeUnavailableError
 
@@ -28,9 +32,13 @@ def has_custom_calls() -> bool:
     return Path(tf.sysconfig.get_include(), xla_library.INTERFACE, "ffi.h").exists()
 
 
+def library() -> Library:
+    return xla_library.library(tf.sysconfig.get_include())
+
+
 @functools.cache
 def load() -> Registry:
-    exports: Any = xla_library.library(tf.sysconfig.get_include()).load()
+    exports: Any = library().load()
     api = internals.xla_ffi_api()
     for platform, handler in ((b"Host", exports.optx_pass_on_cpu), (b"CUDA", exports.optx_pass_on_cuda)):
         if not (api and exports.optx_register(ctypes.c_void_p(api), xla_library.TARGET.encode(), platform, handler)):
@@ -61,6 +69,20 @@ class TensorFlowXlaLowering(XlaLowering):
     def emit(self, call: CustomCall) -> Sequence[Tensor]:
         results = [tf.TensorSpec(call.norms_shape, tf.float64), *(call.operands[i] for i in call.aliased)]
         return internals.call_module(_module(call, results), self._platform, call.operands, results)
+
+
+class XlaJobs(NativeLowering):
+    """Stands in for our ops outside XLA: each job is an XLA program that holds the call and nothing else."""
+
+    def __init__(self, inside: TensorFlowXlaLowering) -> None:
+        self._inside = inside
+        self.name = inside.name
+
+    def lower_elementwise(self, job: Job) -> Runner:
+        return compiled_apart(self._inside, job)
+
+    def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
+        return contextlib.nullcontext(list(gradients))
 
 
 def _of_fixed_length(gradient: Rows) -> Rows:

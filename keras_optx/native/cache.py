@@ -111,6 +111,8 @@ class Library(Artifact):
         self._compiler = compiler
         self._flags = [*_COMMON_FLAGS, *flags, *located_flags]
         self.announcement = announcement
+        if announcement and compiler.is_from_a_wheel:
+            self.announcement = f"{announcement} Zig's first build takes a few minutes more."
 
     def make(self, scratch: Path) -> bytes:
         source, output = scratch / "source.cc", scratch / "library.so"

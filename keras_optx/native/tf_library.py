@@ -15,8 +15,20 @@ from keras_optx.native.toolchain import SOURCES, NativeUnavailableError, find_co
 _loading = threading.Lock()
 
 
+def is_ruled_out() -> bool:
+    """Whether the one compiler here lacks TensorFlow's C++ library, which the ops share objects with."""
+    try:
+        return find_compiler().is_from_a_wheel
+    except NativeUnavailableError:
+        return False
+
+
 def library() -> Library:
     compiler = find_compiler()
+    if is_ruled_out():
+        raise NativeUnavailableError(
+            "TensorFlow's ops need g++ or clang++: the compiler from a wheel cannot build them."
+        )
     flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
     located = [flag for flag in flags if flag.startswith(("-I", "-L"))]
     framework = sorted(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"))

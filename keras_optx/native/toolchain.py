@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import os
 import re
 import shlex
@@ -15,7 +16,10 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel; beside it in a checkout.
 SOURCES = _PACKAGE / "tf_ops" if (_PACKAGE / "tf_ops").is_dir() else _PACKAGE.parent / "tf_ops"
 
-_CURE = "Install g++ or clang++ (on Debian or Ubuntu: `apt-get install g++`), or name one in CXX."
+_CURE = (
+    "Install g++ or clang++ (on Debian or Ubuntu: `apt-get install g++`), name one in CXX, or get one as a wheel: "
+    '`pip install "keras-optx[compiler]"`.'
+)
 _TIME_LIMIT_SECONDS = 900
 
 
@@ -31,6 +35,7 @@ class NativeUnavailableError(RuntimeError):
 @dataclasses.dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
+    is_from_a_wheel: bool = False  # Zig's clang, which links a C++ library of its own into all that it builds.
 
     def run(self, arguments: Sequence[str]) -> str:
         try:
@@ -69,6 +74,8 @@ class Compiler:
     @functools.cached_property
     def runtime_flags(self) -> tuple[str, ...]:
         """A compiler from conda may have a newer C++ library than this process, which could not load a second."""
+        if self.is_from_a_wheel:
+            return ()
         own = Path(self.run(["-print-file-name=libstdc++.so"]).strip()).resolve().name
         loaded = Path("/proc/self/maps").read_text()
         versions = [re.search(r"libstdc\+\+\.so\.6\.0\.(\d+)", text) for text in (own, loaded)]
@@ -88,4 +95,6 @@ def find_compiler() -> Compiler:
     for name in ("g++", "clang++", "c++"):
         if path := shutil.which(name):
             return Compiler((path,))
+    if (wheel := importlib.util.find_spec("ziglang")) and wheel.origin:
+        return Compiler((str(Path(wheel.origin).with_name("zig")), "c++"), is_from_a_wheel=True)
     raise NativeUnavailableError(f"No C++ compiler was found. {_CURE}")

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import table
-from forks import run_python
+from forks import Process, run_python
 from helpers import ROOT
 
 from keras_optx.native import kernels, toolchain
@@ -92,6 +92,25 @@ def test_info_says_why_and_builds_nothing(tmp_path):
     assert re.search(r"lowering: +native-cpu", _command("info", KERAS_OPTX_CACHE=str(tmp_path)))
     assert not list(tmp_path.iterdir())
     assert re.search(r"lowering: +xla.*`false` failed", _command("info", CXX="false"))
+
+
+@pytest.mark.once
+@pytest.mark.slow
+def test_check_passes_right_steps_and_fails_on_a_wrong_or_a_broken_one():
+    code = """
+        import runpy, keras_optx as ox
+        from keras_optx.commands import comparison
+        comparison._ROWS, comparison._WIDTH = 300, 32
+        ox.Adagrad, ox.AdamW = (lambda **_: ox.Adadelta()), None
+        runpy.run_module("keras_optx", run_name="__main__")
+    """
+    process = Process(code, "check")
+    rows = [row.split(" | ") for row in process.communicate()[0].splitlines() if row.startswith("| Ada")]
+    assert [row[1] for row in rows[:6]] == ["native-cpu", "plain"] * 3
+    assert [re.search("ok|FAILED|MISMATCH", row[-1])[0] for row in rows] == ["ok"] * 6 + ["FAILED"] * 2 + [
+        "MISMATCH"
+    ] * 2
+    assert process.returncode == 1
 
 
 @pytest.mark.only("jax", "torch")
