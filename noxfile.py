@@ -1,6 +1,6 @@
 """The core tests of each backend, on the oldest Keras, the newest and one between, with each compiler: `nox`.
 
-`CLANG` names the clang to use, if it is not `clang++`.
+`CLANG` names the clang to use, if it is not `clang++`. `nox -s arm` checks the kernels for Arm alone.
 """
 
 import os
@@ -12,6 +12,7 @@ FRAMEWORKS = {
     "between": ["keras==3.13.2", "tensorflow==2.20.0", "jax==0.8.2"],
     "newest": ["keras", "tensorflow", "jax"],
 }
+PEERS = ["optax", "torch==2.13.0", "scipy", "prodigyopt", "pytorch_optimizer", "schedulefree"]
 COMPILERS = {"gcc": "g++", "clang": os.environ.get("CLANG", "clang++")}
 CORE = [f"tests/{name}" for name in ("optimizers", "engine", "step", "settings", "saving", "test_guards.py")]
 CORE += [f"tests/lowering/test_{name}.py" for name in ("torch", "torch_gate", "xla", "packs")]
@@ -20,7 +21,7 @@ CORE += [f"tests/lowering/test_{name}.py" for name in ("torch", "torch_gate", "x
 @nox.session(reuse_venv=True)
 @nox.parametrize("versions", list(FRAMEWORKS), ids=list(FRAMEWORKS))
 def core(session, versions):
-    session.install("--editable", ".", "pytest", "pytest-xdist", "optax", "torch==2.13.0", *FRAMEWORKS[versions])
+    session.install("--editable", ".", "pytest", "pytest-xdist", *PEERS, *FRAMEWORKS[versions])
     pytest = ["pytest", "-q", "-n", "2", "-m", "not slow", *session.posargs]
     backends = ("torch", "jax", "tensorflow")
     runs = [(backend, "gcc", CORE) for backend in backends]
@@ -34,3 +35,10 @@ def core(session, versions):
             failed.append(f"{backend} with {compiler}")
     if failed:
         session.error(", ".join(failed))
+
+
+@nox.session(reuse_venv=True)
+def arm(session):
+    """It needs `qemu-aarch64`, from Debian's `qemu-user`."""
+    session.install("--editable", ".[compiler]", "torch==2.13.0")
+    session.run("python", "tests/arm/compare.py")

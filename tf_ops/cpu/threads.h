@@ -24,6 +24,19 @@ class FlushDenormals {
  private:
   static constexpr unsigned kFlushInputsAndResults = 0x8040;
   const unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+ public:
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    Set(saved_ | kFlushToZero);
+  }
+  ~FlushDenormals() { Set(saved_); }
+
+ private:
+  static void Set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
+
+  static constexpr uint64_t kFlushToZero = 1 << 24;
+  uint64_t saved_;
 #endif
 };
 
