@@ -23,7 +23,7 @@ from matplotlib import pyplot, ticker
 import keras_optx as ox
 
 SEEDS, FIRST_RATE, DECAY = (0, 1, 2), 0.005, 0.1
-TIMED_ROUNDS, TIMED_STEPS = 5, 150
+TIMED_ROUNDS, TIMED_STEPS = 9, 100
 BASELINE = "Stock AdamW"
 TASKS = {
     "text": lambda: tasks.text()._replace(batch_size=32, steps=800),
@@ -107,7 +107,8 @@ class Contest:
             }
             for i in range(TIMED_ROUNDS)
         ]
-        return {name: np.median([seconds[name] for seconds in rounds]) / TIMED_STEPS for name in by_name}
+        pace = np.median([seconds[BASELINE] for seconds in rounds]) / TIMED_STEPS
+        return {name: pace * np.median([seconds[name] / seconds[BASELINE] for seconds in rounds]) for name in by_name}
 
 
 def _row(task, name, by_name, paces):

@@ -239,8 +239,8 @@ _SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_
 
 
 class Contestant:
-    def __init__(self, name, environment):
-        command = [sys.executable, str(Path(__file__).with_name("worker.py")), *name.split()]
+    def __init__(self, name, environment, script="worker.py"):
+        command = [sys.executable, str(Path(__file__).parent / script), *name.split()]
         self._name = name
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
@@ -258,6 +258,7 @@ class Contestant:
         answer = self._answer()
         self.figures["step"].append(statistics.median(answer["times"]))
         self.peak_bytes = answer["peak_bytes"]
+        return answer
 
     def stop(self):
         self._process.communicate()

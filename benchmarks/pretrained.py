@@ -1,0 +1,100 @@
+"""`fit` of distilgpt2 through KerasHub, beside stock Keras: `python benchmarks/pretrained.py [BACKEND ...]`.
+
+Both sides run AdamW with a global clip, on the same batches of 256 tokens. As in run.py, each has a process of its
+own, and they take turns. It needs the extra `hub`, and downloads the model. The first run on a machine also fills the
+build cache, so take the first step's time from a later one.
+"""
+
+import argparse
+import json
+import os
+import resource
+import runpy
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from run import Contestant
+
+MODES = {"graph": "TensorFlow", "xla": "TensorFlow with XLA", "jax": "JAX", "torch": "PyTorch"}
+STEPS_PER_BURST, MOST_ROUNDS = 4, 20
+
+
+def contest(mode, tuning, library):
+    """Answers as worker.py does, and with the loss."""
+    os.environ.update(KERAS_BACKEND=mode if mode in ("jax", "torch") else "tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
+    answers, sys.stdout = sys.stdout, sys.stderr
+    import keras
+
+    import keras_optx
+
+    example = argparse.Namespace(**runpy.run_path(Path(__file__).parents[1] / "examples" / "pretrained.py"))
+    keras_optx.set_lowering("native")
+    keras.utils.set_random_seed(0)
+    model, size = example.load(example.PRESET, tuning == "lora"), example.BATCH_SIZE
+    data = example.passages(example.PRESET, (1 + STEPS_PER_BURST * MOST_ROUNDS) * size)
+    batches = (keras.tree.map_structure(lambda x, i=i: x[i : i + size], data) for i in range(0, len(data[1]), size))
+    optimizers, own = (
+        keras.optimizers if library == "stock" else keras_optx,
+        {"slot_dtype": library} if library == "8bit" else {},
+    )
+    optimizer = optimizers.AdamW(1e-3 if tuning == "lora" else 5e-5, 0.01, global_clipnorm=1.0, **own)
+    optimizer.exclude_from_weight_decay(var_names=example.NOT_DECAYED)
+    model.compile(optimizer, weighted_metrics=None, jit_compile=mode in ("xla", "jax"))
+
+    def fit(steps):
+        """The time of each step, and their mean loss."""
+        x, y = keras.tree.map_structure(lambda *parts: np.concatenate(parts), *(next(batches) for _ in range(steps)))
+        ends = [time.perf_counter()]
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+        history = model.fit(x, y, size, shuffle=False, verbose=0, callbacks=[clock]).history
+        return np.diff(ends).tolist(), history["loss"][0]
+
+    print(json.dumps(fit(1)[0][0]), file=answers, flush=True)
+    for _ in sys.stdin:
+        times, loss = fit(STEPS_PER_BURST)
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        print(json.dumps({"times": times[1:], "peak_bytes": peak_bytes, "loss": loss}), file=answers, flush=True)
+
+
+def run_heat(mode, tuning, rounds):
+    def start(library):
+        return Contestant(f"--contest {mode} {tuning} {library}", os.environ, "pretrained.py").ready()
+
+    libraries = ["stock", "ours", *["8bit"] * (tuning == "whole")]
+    contestants = {library: start(library) for library in libraries}
+    losses = {library: [] for library in libraries}
+    for _ in range(rounds):
+        for library, contestant in contestants.items():
+            losses[library].append(contestant.burst()["loss"])
+    for library, contestant in contestants.items():
+        contestant.stop()
+        (first,), steps, stock = contestant.figures["first"], contestant.figures["step"], contestants["stock"]
+        ratio = statistics.median(theirs / own for own, theirs in zip(steps, stock.figures["step"], strict=True))
+        times = f"{1e3 * statistics.median(steps):.0f} | {ratio:.2f} | {first:.1f}"
+        ends = f"{contestant.peak_bytes / 2**20:.0f} | {statistics.mean(losses[library]):.3f}"
+        print(f"| {MODES[mode]} | {tuning} | {library} | {times} | {ends} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modes", nargs="*", metavar="BACKEND", help=f"any of: {', '.join(MODES)} (default: all)")
+    parser.add_argument("--tuning", choices=("whole", "lora"), nargs="+", default=("whole", "lora"))
+    parser.add_argument("--rounds", type=int, choices=range(1, MOST_ROUNDS + 1), metavar="N", default=4)
+    parser.add_argument("--contest", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.contest:
+        return contest(*arguments.contest)
+    if unknown := set(arguments.modes) - MODES.keys():
+        parser.error(f"no such backend: {', '.join(unknown)}")
+    print("| Backend | Tuning | Optimizer | ms a step | Speed-up | First step, s | Peak memory, MiB | Loss |")
+    print("|---|---|---|--:|--:|--:|--:|--:|")
+    for tuning in arguments.tuning:
+        for mode in arguments.modes or MODES:
+            run_heat(mode, tuning, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

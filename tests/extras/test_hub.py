@@ -1,0 +1,90 @@
+"""KerasHub's tasks, on a tiny GPT-2 that needs no download. `./dev extras` runs them."""
+
+import pickle
+import re
+import signal
+
+import keras
+import keras_hub
+import numpy as np
+import pretrained
+import pytest
+from forks import Process
+from helpers import NATIVE, assert_close, assert_same_bits, snapshot
+from keras_hub.src.tokenizers.byte_pair_tokenizer import bytes_to_unicode
+
+import keras_optx as ox
+
+EXAMPLE = """
+    import os, signal, pretrained
+    save = pretrained.Checkpoint.on_epoch_end
+    def save_and_be_killed(self, epoch, logs=None):
+        save(self, epoch, logs)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "KILLED" in os.environ:
+        pretrained.Checkpoint.on_epoch_end = save_and_be_killed
+    pretrained.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def preset(tmp_path_factory):
+    folder, words = str(tmp_path_factory.mktemp("gpt2")), [*bytes_to_unicode()[1], "th", "<|endoftext|>"]
+    keras.utils.set_random_seed(0)
+    keras_hub.models.GPT2Backbone(len(words), 2, 2, 32, 64, max_sequence_length=64).save_to_preset(folder)
+    keras_hub.models.GPT2Tokenizer({word: i for i, word in enumerate(words)}, ["t h"]).save_to_preset(folder)
+    return folder
+
+
+@pytest.mark.parametrize("how", [[], ["--lora"]], ids=["whole", "lora"])
+def test_the_example_learns_and_resumes_bit_for_bit_after_a_kill(how, preset, tmp_path):
+    def start(name, **environment):
+        arguments = [*how, "--preset", preset, "--steps=6", "--checkpoint", tmp_path / name]
+        return Process(EXAMPLE, *arguments, **environment)
+
+    straight, killed = start("straight"), start("killed", KILLED=1)
+    errors = killed.communicate()[1]
+    assert killed.returncode == -signal.SIGKILL, errors
+    resumed, straight = start("killed").finish(), straight.finish()
+    assert re.findall(r"Epoch (\d)", resumed) == ["2", "3"]
+    assert resumed.endswith(f"on {NATIVE}\n")
+    before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", straight))
+    assert after < before - 0.001  # LoRA has little to work with in random weights.
+    (_, values, state), (_, expected, expected_state) = (
+        pickle.loads((tmp_path / name).read_bytes()) for name in ("killed", "straight")
+    )
+    assert_same_bits(values, expected)
+    np.testing.assert_equal(state["variables"], expected_state["variables"])
+
+
+def _task(preset, library, lora=False):
+    keras.utils.set_random_seed(0)
+    model = pretrained.load(preset, lora)
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Dropout):
+            layer.rate = 0.0
+    model.compile(library.AdamW(1e-3, epsilon=1e-4, global_clipnorm=1.0), weighted_metrics=None)
+    return model
+
+
+def _fit(model, preset):
+    model.fit(*pretrained.passages(preset, 8), batch_size=4, shuffle=False, verbose=0)
+    return model
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_it_trains_as_with_stock_keras(lora, preset):
+    ours, stock = (_fit(_task(preset, library, lora), preset) for library in (ox, keras.optimizers))
+    assert ours.optimizer.lowering == NATIVE
+    assert_close(ours.trainable_weights, snapshot(stock.trainable_weights), 1e-4)
+
+
+@pytest.mark.once
+def test_load_model_drops_the_optimizer_and_load_weights_brings_it_back(preset, tmp_path):
+    saved = _fit(_task(preset, ox), preset)
+    saved.save(tmp_path / "task.keras"), saved.save_weights(tmp_path / "task.weights.h5")
+    with pytest.warns(UserWarning, match="compile"):
+        assert not isinstance(keras.models.load_model(tmp_path / "task.keras").optimizer, ox.Optimizer)
+    resumed = _task(preset, ox)
+    resumed.load_weights(tmp_path / "task.weights.h5")
+    assert_same_bits(snapshot(_fit(resumed, preset).weights), snapshot(_fit(saved, preset).weights))
