@@ -24,12 +24,12 @@ nav:
       - From Keras: from_keras.md
       - From other libraries: recipes.md
   - Features:
+      - Fine-tuning: fine_tuning.md
       - Choosing an optimizer: choosing.md
       - Optimizers: optimizers.md
       - Embeddings: embeddings.md
       - Groups: groups.md
       - Guards: guards.md
-      - Schedules: schedules.md
       - Saving memory: memory.md
       - Saving: saving.md
       - Several devices: distributed.md

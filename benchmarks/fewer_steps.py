@@ -135,7 +135,7 @@ def _plot(by_task, path):
             axes.set(xlabel=key.capitalize(), xlim=0, ylim=(0.98 * lowest, baseline.losses[1]))
             axes.yaxis.set_major_locator(ticker.MaxNLocator(5))
         column[0].set_title(task.capitalize())
-    grid[0, 0].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(ENTRANTS))
     figure.supylabel("Held-out loss")
     figure.savefig(path, dpi=80)
 

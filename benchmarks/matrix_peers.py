@@ -17,6 +17,7 @@ def _arrays(workload):
 def _on_matrices(library, recipe, matrices):
     import pytorch_optimizer
     import torch
+    from pytorch_optimizer.optimizer.shampoo_utils import LayerWiseGrafting
 
     if library == "pytorch":
         return torch.optim.Muon(matrices)
@@ -27,8 +28,6 @@ def _on_matrices(library, recipe, matrices):
         if recipe == "Muon":
             return heavyball.Muon(matrices)
         return heavyball.SOAP(matrices, precondition_frequency=PERIOD, max_precond_dim=LONGEST_SIDE, merge_dims=False)
-    if recipe == "Muon":
-        return pytorch_optimizer.Muon([{"params": matrices, "use_muon": True}], ns_method="gram_newton_schulz")
     if recipe == "SOAP":
         return pytorch_optimizer.SOAP(matrices, precondition_frequency=PERIOD, max_precondition_dim=LONGEST_SIDE)
     return pytorch_optimizer.ScalableShampoo(  # It cuts a longer side into blocks, where ours leaves it alone.
@@ -37,7 +36,7 @@ def _on_matrices(library, recipe, matrices):
         preconditioning_compute_steps=PERIOD,
         block_size=LONGEST_SIDE,
         shape_interpretation=False,
-        graft_type=pytorch_optimizer.optimizer.shampoo_utils.LayerWiseGrafting.RMSPROP,
+        graft_type=LayerWiseGrafting.RMSPROP,
         use_svd=True,
     )
 

@@ -112,7 +112,7 @@ def _matrices(workload):
         return _rows(f"{name}, {workload}", workload, f"optx:{ours}", *peers)
 
     return [
-        heat("Muon", "flat-Muon:torch", "pytorch", "pytorch_optimizer", "heavyball"),
+        heat("Muon", "flat-Muon:torch", "pytorch", "heavyball"),  # pytorch_optimizer's takes 50 times as long on a CPU.
         heat("Muon", "flat-Muon:jax", "optax"),
         heat("SOAP", "SOAP:torch", "pytorch_optimizer", "heavyball"),
         heat("Shampoo", "Shampoo:torch", "pytorch_optimizer"),

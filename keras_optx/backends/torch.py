@@ -96,7 +96,7 @@ class TorchBackend(Backend):
         return torch.linalg.qr(x).Q
 
     def sorted_along(self, x: Tensor, keys: Tensor, axis: int) -> Tensor:
-        return torch.take_along_dim(x, torch.argsort(keys, stable=True).unsqueeze(3 - axis), axis)
+        return torch.gather(x, axis, torch.argsort(keys, stable=True).unsqueeze(3 - axis).expand(x.shape))
 
     def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         return torch.index_select(x, axis, indices)

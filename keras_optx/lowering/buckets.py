@@ -11,6 +11,8 @@ from keras_optx.ir.program import OPERATIONS, ROUNDINGS, Level, Program
 
 # A stack is a copy, and matrices that fill it alone gain nothing from company.
 MOST_ELEMENTS = 1 << 24
+# Without a compiler each operation has a temporary, and on a CPU only small ones stay in the cache and are reused.
+_MOST_UNFUSED_ON_A_CPU = 1 << 18
 _ANY_SHAPE = OPERATIONS.keys() - {"row_mean", *ROUNDINGS}
 
 
@@ -36,8 +38,10 @@ def _buckets(members: Sequence[Member], split: int | None) -> Iterator[list[int]
     for position, member in enumerate(members):
         if 0 not in member.shape:
             by_shape.setdefault(matrix_shape(member.shape, split), []).append(position)
+    is_unfused = backend.portable_name == "plain" and backend.is_cpu_only()
+    room = min(MOST_ELEMENTS, _MOST_UNFUSED_ON_A_CPU) if is_unfused else MOST_ELEMENTS
     for shape, positions in by_shape.items():
-        most = max(MOST_ELEMENTS // math.prod(shape), 1)
+        most = max(room // math.prod(shape), 1)
         yield from (positions[first : first + most] for first in range(0, len(positions), most))
 
 

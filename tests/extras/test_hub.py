@@ -10,7 +10,7 @@ import numpy as np
 import pretrained
 import pytest
 from forks import Process
-from helpers import NATIVE, assert_close, assert_same_bits, snapshot
+from helpers import NATIVE, ROOT, assert_close, assert_same_bits, snapshot
 from keras_hub.src.tokenizers.byte_pair_tokenizer import bytes_to_unicode
 
 import keras_optx as ox
@@ -55,6 +55,15 @@ def test_the_example_learns_and_resumes_bit_for_bit_after_a_kill(how, preset, tm
     )
     assert_same_bits(values, expected)
     np.testing.assert_equal(state["variables"], expected_state["variables"])
+
+
+@pytest.mark.once
+def test_the_manuals_samples_run(preset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/fine_tuning.md").read_text(), re.MULTILINE | re.DOTALL)
+    names = dict(zip("xy", pretrained.passages(preset, 8), strict=True))
+    exec("\n".join(samples).replace(pretrained.PRESET, preset), names)
+    assert names["state"]["iterations"] == 2
 
 
 def _task(preset, library, lora=False):
