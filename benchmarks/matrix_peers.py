@@ -17,7 +17,6 @@ def _arrays(workload):
 def _on_matrices(library, recipe, matrices):
     import pytorch_optimizer
     import torch
-    from pytorch_optimizer.optimizer.shampoo_utils import LayerWiseGrafting
 
     if library == "pytorch":
         return torch.optim.Muon(matrices)
@@ -36,7 +35,7 @@ def _on_matrices(library, recipe, matrices):
         preconditioning_compute_steps=PERIOD,
         block_size=LONGEST_SIDE,
         shape_interpretation=False,
-        graft_type=LayerWiseGrafting.RMSPROP,
+        graft_type=3,  # RMSprop's. The module with its name moves between releases.
         use_svd=True,
     )
 
