@@ -34,6 +34,7 @@ from keras_optx.settings.hyperparameters import Choice, Constant, Epsilon, Flag,
 from keras_optx.settings.selection import path_of
 from keras_optx.step import rule
 from keras_optx.step.rule import Hyperparameters, RuleError, Slots
+from keras_optx.step.stages import plus_decay
 from keras_optx.step.watch import ORDER, SCOPES
 
 __all__ = [
@@ -67,6 +68,7 @@ __all__ = [
     "on_tensors",
     "one_minus_power",
     "path_matches",
+    "plus_decay",
     "power",
     "row_mean",
     "sign",

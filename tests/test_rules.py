@@ -154,10 +154,12 @@ def test_a_hyperparameter_without_a_default_must_be_given():
 
 
 @pytest.mark.once
-def test_our_optimizers_import_only_what_is_public():
+def test_our_elementwise_optimizers_import_only_what_is_public():
+    on_tensors = ("matrices", "muon", "shampoo", "lbfgs", "objective")  # Where a user would call `keras.ops`.
     imported = {
         (node.module, alias.name)
         for path in (ROOT / "keras_optx" / "optimizers").glob("*.py")
+        if path.stem not in on_tensors
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("keras_optx")
         for alias in node.names

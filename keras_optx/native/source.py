@@ -182,7 +182,10 @@ def _run(program: Program) -> list[str]:
     columns, norms = enumerate(map(_cpp_type, program.storage)), range(len(program.norms))
     return [
         *(f"[[maybe_unused]] auto* const c{c} = static_cast<{kind}*>(columns[{c}]);" for c, kind in columns),
-        *(f"const Vector v{index} = Broadcast(uniforms[{i}]);" for i, index in enumerate(program.hoisted)),
+        *(
+            f"[[maybe_unused]] const Vector v{index} = Broadcast(uniforms[{i}]);"
+            for i, index in enumerate(program.hoisted)
+        ),
         *(f"Norm<Program, {k}> norm{k};" for k in norms),
         *([] if program.works_by_rows else ["width *= rows;", "rows = 1;"]),
         "for (int64_t row = 0; row < rows; ++row) {",

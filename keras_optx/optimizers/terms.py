@@ -1,7 +1,6 @@
 """Terms that several rules share."""
 
-from keras_optx.rules import Hyperparameters, Slots, Value, maximum, one_minus_power, sqrt
-from keras_optx.step.stages import plus_decay
+from keras_optx.rules import Hyperparameters, Slots, Value, maximum, one_minus_power, plus_decay, sqrt
 
 MOMENTUM_MODES = ("step", "gradient")
 EPSILON_MODES = ("inside", "outside")

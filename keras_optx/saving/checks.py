@@ -183,6 +183,9 @@ def check_variable(saved: State, entry: Entry, needs: Needs, counters: Collectio
             f"The saved state has the slots {sorted(saved['slots'])} for variable '{entry.name}', "
             f"and this optimizer has {sorted(names)}."
         )
+    for form in (form for form in forms if form.is_coded and saved["slots"].get(form.name) is not None):
+        if saved["slots"][form.scales.name] is None:
+            raise ValueError(f"The saved `{form.scales.name}` of '{entry.name}' must be an array. Received: None")
     for spec in [*specs, *scales]:
         array, by_rows = saved["slots"].get(spec.name), entry.shape_of(spec._replace(blocks_by_rows=True))
         shape = by_rows if np.shape(array) == by_rows else entry.shape_of(spec)

@@ -76,7 +76,7 @@ def _sign_agrees(a: Value, b: Value) -> Value:
 
 
 def plus_decay(step: Value, decay: Value, h: Hyperparameters) -> Value:
-    """A cautious one spares what the step moves away from 0 (Chen et al., 2025, "Cautious weight decay")."""
+    """`step + decay`. Under `cautious_weight_decay`, it spares what the step moves away from 0 (Chen et al., 2025)."""
     return step + (where(_sign_agrees(-step, decay), 0.0, decay) if h.cautious_weight_decay else decay)
 
 

@@ -1,5 +1,6 @@
 """Two replicas in one process."""
 
+import helpers
 import keras
 import numpy as np
 import pytest
@@ -313,3 +314,16 @@ def test_a_backup_removes_what_a_killed_one_left(tmp_path):
     model.compile(ox.SGD(), "mse")
     fit(model, callbacks=[ox.distribute.Backup(tmp_path)])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch-1.weights.h5", "unfinished-business"]
+
+
+@pytest.mark.parametrize("shard_state", [False, True])
+def test_soap(shard_state, strategy):
+    def trained():
+        model = helpers.small_model()
+        model.compile(ox.SOAP(0.01, epsilon=1e-3, precondition_frequency=2, shard_state=shard_state), "mse")
+        helpers.fit(model)
+        return model
+
+    with strategy.scope():
+        mirrored = trained()
+    helpers.assert_close(mirrored.weights, helpers.snapshot(trained().weights), 2e-4)

@@ -68,9 +68,10 @@ def test_prodigy_matches_prodigyopt(corrects, lowering):
     from prodigyopt import Prodigy
 
     shared = {"weight_decay": 0.1, "safeguard_warmup": corrects, "d_coef": 1.5, "d0": 1e-4}
-    optimizer = ox.Prodigy(2, bias_correction=corrects, **shared)
+    rate = 2 if corrects else 0.4  # This loss has no minimum, and at a higher rate both run off to infinity.
+    optimizer = ox.Prodigy(rate, bias_correction=corrects, **shared)
     ours, theirs, peer = beside_a_peer(
-        optimizer, lambda p: Prodigy(p, 2, use_bias_correction=corrects, **shared), [(8, 8), (3,)], drift=1.0
+        optimizer, lambda p: Prodigy(p, rate, use_bias_correction=corrects, **shared), [(8, 8), (3,)], drift=1.0
     )
     assert_close(ours, theirs, float64=1e-6)
     assert optimizer.d == pytest.approx(peer.param_groups[0]["d"], rel=1e-6)
@@ -238,19 +239,3 @@ def test_a_users_class_keeps_names_that_ours_took_later():
 
     apply(Own(), [[1]], [w := variable([0])])
     assert_close([w], [[1.5]])
-
-
-@pytest.mark.only("tensorflow")
-@pytest.mark.parametrize("shard_state", [False, True])
-def test_soap_under_mirrored_strategy(shard_state):
-    import tensorflow as tf
-
-    def trained():
-        model = small_model()
-        model.compile(MAKERS["soap"](shard_state=shard_state, epsilon=1e-3), "mse")
-        fit(model)
-        return model
-
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-        mirrored = trained()
-    assert_close(mirrored.weights, snapshot(trained().weights), 2e-4)

@@ -70,11 +70,12 @@ def test_adams_steps_keep_their_size(scale, steps, median_within, largest, nativ
 
 
 def _wrapped(name, **arguments):
-    return ox.Lookahead(ox.Adam(), **arguments) if name == "Lookahead" else getattr(ox, name)(**arguments)
+    return getattr(ox, name)(*[ox.Adam()] * (name in ("Lookahead", "SWA")), **arguments)
 
 
 ELEMENTWISE = [
-    *((name, {}) for name in ox.optimizers.__all__ if name not in ("SGD", "LazyAdam", "AdamW")),
+    *((name, {}) for name in ox.optimizers.__all__ if name not in ("SGD", "LazyAdam", "AdamW", "Prodigy")),
+    ("Prodigy", {"d0": 1e-3, "d_coef": 1e-3}),  # Left to grow on a loss with no minimum, its rate overflows.
     ("SGD", {"momentum": 0.9}),
     ("RMSprop", {"centered": True, "momentum": 0.9}),
 ]
