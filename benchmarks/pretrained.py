@@ -30,7 +30,7 @@ def contest(mode, tuning, library):
 
     import keras_optx
 
-    example = argparse.Namespace(**runpy.run_path(Path(__file__).parents[1] / "examples" / "pretrained.py"))
+    example = argparse.Namespace(**runpy.run_path(f"{Path(__file__).parents[1]}/examples/pretrained.py"))
     keras_optx.set_lowering("native")
     keras.utils.set_random_seed(0)
     model, size = example.load(example.PRESET, tuning == "lora"), example.BATCH_SIZE
@@ -42,13 +42,18 @@ def contest(mode, tuning, library):
     )
     optimizer = optimizers.AdamW(1e-3 if tuning == "lora" else 5e-5, 0.01, global_clipnorm=1.0, **own)
     optimizer.exclude_from_weight_decay(var_names=example.NOT_DECAYED)
-    model.compile(optimizer, weighted_metrics=None, jit_compile=mode in ("xla", "jax"))
+    model.compile(optimizer, jit_compile=mode in ("xla", "jax"))
 
     def fit(steps):
         """The time of each step, and their mean loss."""
         x, y = keras.tree.map_structure(lambda *parts: np.concatenate(parts), *(next(batches) for _ in range(steps)))
         ends = [time.perf_counter()]
-        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+
+        def note_end(batch, logs):
+            float(logs["loss"])  # Waits for the step.
+            ends.append(time.perf_counter())
+
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=note_end)
         history = model.fit(x, y, size, shuffle=False, verbose=0, callbacks=[clock]).history
         return np.diff(ends).tolist(), history["loss"][0]
 

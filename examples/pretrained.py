@@ -46,7 +46,7 @@ def compile_for(model, rate, steps):
         slot_dtype="8bit",
     )
     optimizer.exclude_from_weight_decay(var_names=NOT_DECAYED)
-    model.compile(optimizer, weighted_metrics=None)
+    model.compile(optimizer)
     optimizer.bind(model)
 
 

@@ -72,7 +72,7 @@ def _task(preset, library, lora=False):
     for layer in model._flatten_layers():
         if isinstance(layer, keras.layers.Dropout):
             layer.rate = 0.0
-    model.compile(library.AdamW(1e-3, epsilon=1e-4, global_clipnorm=1.0), weighted_metrics=None)
+    model.compile(library.AdamW(1e-3, epsilon=1e-4, global_clipnorm=1.0))
     return model
 
 
