@@ -21,7 +21,8 @@ NOT_DECAYED = ["bias", "gamma", "beta"]
 def load(preset, lora=False):
     model = keras_hub.models.GPT2CausalLM.from_preset(preset, preprocessor=None)
     if lora:
-        model.quantize("int8")
+        # Rounding the activations too would cut the gradient at the head, which shares the table of embeddings.
+        model.quantize(config=keras.quantizers.Int8QuantizationConfig(activation_quantizer=None))
         model.backbone.enable_lora(rank=8)
     return model
 
