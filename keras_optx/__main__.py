@@ -22,7 +22,8 @@ def _on_a_gpu() -> str:
         return f"{backend.portable_name}; not native because: {error}"
 
 
-def _facts() -> dict[str, str]:
+def _print_facts() -> bool:
+    """Returns whether a step would be native."""
     mode, obstacle, _ = lowering.situation()
     facts = {
         "keras-optx": keras_optx.__version__,
@@ -43,19 +44,20 @@ def _facts() -> dict[str, str]:
     else:
         facts["lowering"] = "native-cpu"
         facts["on a GPU"] = _on_a_gpu()
-    return facts
+    for name, fact in facts.items():
+        print(f"{name + ':':12}{fact}")
+    return not obstacle
 
 
 def info() -> None:
     """Says what would run here, and why. Builds nothing."""
-    for name, fact in _facts().items():
-        print(f"{name + ':':12}{fact}")
+    _print_facts()
 
 
 def check() -> None:
     """Compares each lowering here with stock Keras, and times it. The status is not 0 if one differs or fails."""
-    info()
-    if not comparison.report(has_native=_facts()["lowering"] == "native-cpu"):
+    has_native = _print_facts()
+    if not comparison.report(has_native):
         sys.exit("keras-optx: a lowering does not agree with Keras. Please report all that is printed above.")
 
 

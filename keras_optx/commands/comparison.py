@@ -1,9 +1,9 @@
 """Trains one model with stock Keras and on each lowering here, and tabulates how they differ and how fast they are."""
 
 import functools
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -81,30 +81,27 @@ def _compared(case: _Case, mode: str, jit_compile: bool, stock: _Run) -> tuple[s
     return f"| {case} | {ours.lowering}{where} | {figures} | {'ok' if agrees else 'MISMATCH'} |", agrees
 
 
-def _rows(modes_for: Callable[[bool], list[str]]) -> Iterator[tuple[str, bool]]:
-    @functools.cache
-    def stock(name: str, jit_compile: bool, **arguments: Any) -> _Run:
-        return _train(getattr(keras.optimizers, name)(**arguments), jit_compile)
+def _ways_to_run(has_native: bool) -> list[tuple[str, bool]]:
+    """Each is a mode, and a value of `jit_compile`."""
+    ways = [(mode, backend.name == "jax") for mode in ["native"] * has_native + ["portable"]]
+    if has_native and backend.name == "tensorflow":  # Its portable step is XLA's with or without `jit_compile`.
+        from keras_optx.lowering import tf_xla
 
-    for jit_compile in {"tensorflow": (False, True), "jax": (True,)}.get(backend.name, (False,)):
-        for case in _CASES:
-            for mode in modes_for(jit_compile):
-                yield _compared(case, mode, jit_compile, stock(case.name, jit_compile, **case.shared))
+        ways += [("native", True)] * tf_xla.has_custom_calls()
+    return ways
 
 
 def report(has_native: bool) -> bool:
     """Prints the table as it goes. Returns whether every row agrees with Keras."""
 
-    def modes_for(jit_compile: bool) -> list[str]:
-        if backend.name == "tensorflow" and jit_compile:  # Its portable step is XLA's in either case.
-            from keras_optx.lowering import tf_xla
-
-            return ["native"] * (has_native and tf_xla.has_custom_calls())
-        return ["native"] * has_native + ["portable"]
+    @functools.cache
+    def stock(name: str, jit_compile: bool, **arguments: Any) -> _Run:
+        return _train(getattr(keras.optimizers, name)(**arguments), jit_compile)
 
     print(f"\n{_HEADER}", flush=True)
     all_agree = True
-    for row, agrees in _rows(modes_for):
+    for case, (mode, jit_compile) in itertools.product(_CASES, _ways_to_run(has_native)):
+        row, agrees = _compared(case, mode, jit_compile, stock(case.name, jit_compile, **case.shared))
         print(row, flush=True)
         all_agree &= agrees
     return all_agree

@@ -15,6 +15,7 @@ from keras_optx.native.toolchain import SOURCES, NativeUnavailableError, find_co
 _loading = threading.Lock()
 
 
+@functools.cache
 def is_ruled_out() -> bool:
     """Whether the one compiler here lacks TensorFlow's C++ library, which the ops share objects with."""
     try:
@@ -25,7 +26,7 @@ def is_ruled_out() -> bool:
 
 def library() -> Library:
     compiler = find_compiler()
-    if is_ruled_out():
+    if compiler.is_from_a_wheel:
         raise NativeUnavailableError(
             "TensorFlow's ops need g++ or clang++: the compiler from a wheel cannot build them."
         )

@@ -13,6 +13,7 @@ from keras_optx.engine import Engine
 from keras_optx.saving import checks
 from keras_optx.saving.state import Loading, StateIO
 from keras_optx.settings.selection import Candidates
+from keras_optx.state import blocks
 from keras_optx.state.slots import TOUCHED, UPDATES
 
 
@@ -52,7 +53,7 @@ def load_by_position(engine: Engine, io: StateIO, count: int, array: Callable[[i
     for twin in _twins(engine):
         if shapes == [tuple(variable.shape) for variable in twin.variables]:
             for i, variable in enumerate(twin.variables):
-                variable.assign(array(i).astype(variable.dtype))
+                blocks.assign(variable, array(i))
             if not callable(rate := keras_internals.stock_rate(twin)):
                 checks.check_rate(backend.to_numpy(rate))
             adopt_state(engine, io, twin)

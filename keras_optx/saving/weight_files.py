@@ -95,7 +95,7 @@ def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
     if _fit(arrays[:-1], variables[:-1]) and engine.table.has_layout_of(arrays[-1]):
         checks.check_rate(None if engine.rate_variable is None else arrays[1])
         for variable, array in reversed(list(zip(variables, arrays, strict=True))):  # The table may refuse.
-            variable.assign(array.astype(variable.dtype, copy=False))
+            blocks.assign(variable, array)
         io.waiting_arrays = waiting
     elif waiting or not stock.load_by_position(engine, io, len(arrays), arrays.__getitem__):
         raise ValueError(
