@@ -6,9 +6,9 @@ build cache, so take the first step's time from a later one.
 """
 
 import argparse
+import functools
 import json
 import os
-import resource
 import runpy
 import statistics
 import sys
@@ -16,31 +16,31 @@ import time
 from pathlib import Path
 
 import numpy as np
-from run import Contestant
+from run import BACKENDS, Contestant, speed_up
+from worker import choose_backend, peak_bytes
 
-MODES = {"graph": "TensorFlow", "xla": "TensorFlow with XLA", "jax": "JAX", "torch": "PyTorch"}
 STEPS_PER_BURST, MOST_ROUNDS = 4, 20
 
 
 def contest(mode, tuning, library):
     """Answers as worker.py does, and with the loss."""
-    os.environ.update(KERAS_BACKEND=mode if mode in ("jax", "torch") else "tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
+    choose_backend(mode)
     answers, sys.stdout = sys.stdout, sys.stderr
     import keras
 
     import keras_optx
 
     example = argparse.Namespace(**runpy.run_path(f"{Path(__file__).parents[1]}/examples/pretrained.py"))
-    keras_optx.set_lowering("native")
     keras.utils.set_random_seed(0)
     model, size = example.load(example.PRESET, tuning == "lora"), example.BATCH_SIZE
     data = example.passages(example.PRESET, (1 + STEPS_PER_BURST * MOST_ROUNDS) * size)
     batches = (keras.tree.map_structure(lambda x, i=i: x[i : i + size], data) for i in range(0, len(data[1]), size))
-    optimizers, own = (
-        keras.optimizers if library == "stock" else keras_optx,
-        {"slot_dtype": library} if library == "8bit" else {},
-    )
-    optimizer = optimizers.AdamW(1e-3 if tuning == "lora" else 5e-5, 0.01, global_clipnorm=1.0, **own)
+    adamw = {
+        "stock": keras.optimizers.AdamW,
+        "ours": keras_optx.AdamW,
+        "8bit": functools.partial(keras_optx.AdamW, slot_dtype="8bit"),
+    }[library]
+    optimizer = adamw(1e-3 if tuning == "lora" else 5e-5, 0.01, global_clipnorm=1.0)
     optimizer.exclude_from_weight_decay(var_names=example.NOT_DECAYED)
     model.compile(optimizer, jit_compile=mode in ("xla", "jax"))
 
@@ -60,8 +60,7 @@ def contest(mode, tuning, library):
     print(json.dumps(fit(1)[0][0]), file=answers, flush=True)
     for _ in sys.stdin:
         times, loss = fit(STEPS_PER_BURST)
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"times": times[1:], "peak_bytes": peak_bytes, "loss": loss}), file=answers, flush=True)
+        print(json.dumps({"times": times[1:], "peak_bytes": peak_bytes(), "loss": loss}), file=answers, flush=True)
 
 
 def run_heat(mode, tuning, rounds):
@@ -77,27 +76,27 @@ def run_heat(mode, tuning, rounds):
     for library, contestant in contestants.items():
         contestant.stop()
         (first,), steps, stock = contestant.figures["first"], contestant.figures["step"], contestants["stock"]
-        ratio = statistics.median(theirs / own for own, theirs in zip(steps, stock.figures["step"], strict=True))
+        ratio = speed_up(steps, stock.figures["step"])
         times = f"{1e3 * statistics.median(steps):.0f} | {ratio:.2f} | {first:.1f}"
         ends = f"{contestant.peak_bytes / 2**20:.0f} | {statistics.mean(losses[library]):.3f}"
-        print(f"| {MODES[mode]} | {tuning} | {library} | {times} | {ends} |", flush=True)
+        print(f"| {BACKENDS[mode]} | {tuning} | {library} | {times} | {ends} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("modes", nargs="*", metavar="BACKEND", help=f"any of: {', '.join(MODES)} (default: all)")
+    parser.add_argument("modes", nargs="*", metavar="BACKEND", help=f"any of: {', '.join(BACKENDS)} (default: all)")
     parser.add_argument("--tuning", choices=("whole", "lora"), nargs="+", default=("whole", "lora"))
     parser.add_argument("--rounds", type=int, choices=range(1, MOST_ROUNDS + 1), metavar="N", default=4)
     parser.add_argument("--contest", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contest:
         return contest(*arguments.contest)
-    if unknown := set(arguments.modes) - MODES.keys():
+    if unknown := set(arguments.modes) - BACKENDS.keys():
         parser.error(f"no such backend: {', '.join(unknown)}")
     print("| Backend | Tuning | Optimizer | ms a step | Speed-up | First step, s | Peak memory, MiB | Loss |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
     for tuning in arguments.tuning:
-        for mode in arguments.modes or MODES:
+        for mode in arguments.modes or BACKENDS:
             run_heat(mode, tuning, arguments.rounds)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROUNDS = 7
+BACKENDS = {"graph": "TensorFlow", "xla": "TensorFlow with XLA", "jax": "JAX", "torch": "PyTorch"}
 
 
 class Row(NamedTuple):
@@ -69,8 +70,7 @@ def _all_under_xla(mode):
 
 
 def _recommender(mode):
-    stock = f"keras:adam:{mode}"
-    where = {"graph": "TensorFlow", "xla": "TensorFlow with XLA", "jax": "JAX", "torch": "PyTorch"}[mode]
+    stock, where = f"keras:adam:{mode}", BACKENDS[mode]
     return [
         *_rows(f"fit, recommender, lazy, {where}", "fit-recommender", f"optx:lazy:{mode}", ("Keras", stock, 20.0)),
         *_rows(f"fit, recommender, {where}", "fit-recommender", f"optx:adam:{mode}", ("Keras", stock, 3.0)),
@@ -269,6 +269,11 @@ class Contestant:
         return json.loads(line)
 
 
+def speed_up(ours, peer):
+    """From the times of their bursts, in pairs."""
+    return statistics.median(theirs / own for own, theirs in zip(ours, peer, strict=True))
+
+
 def run_heat(rows, rounds, on_gpu):
     environment = os.environ | (_SHARE_THE_GPU if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
     firsts = [row for row in rows if row.figure == "first"]
@@ -287,7 +292,7 @@ def run_heat(rows, rounds, on_gpu):
         contestant.stop()
     for row in rows:
         ours, peer = (contestants[name].figures[row.figure] for name in (row.ours, row.peer))
-        ratio = statistics.median(theirs / own for own, theirs in zip(ours, peer, strict=True))
+        ratio = speed_up(ours, peer)
         verdict = "" if row.target is None else f"{row.target:.2f} {'met' if ratio >= row.target else 'MISSED'}"
         times = " | ".join(f"{1e3 * statistics.median(figures):.2f}" for figures in (ours, peer))
         memory = " / ".join(f"{contestants[name].peak_bytes / 2**30:.2f}" for name in (row.ours, row.peer))

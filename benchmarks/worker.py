@@ -25,12 +25,21 @@ def _timed(function, repeats=1):
     return (time.perf_counter() - start) / repeats
 
 
+def choose_backend(mode):
+    """To be called before Keras is imported."""
+    name = mode if mode in ("jax", "torch") else "tensorflow"
+    os.environ.update(KERAS_BACKEND=name, KERAS_OPTX_LOWERING="native", TF_CPP_MIN_LOG_LEVEL="3")
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def main(workload, contestant):
     library, recipe, mode, *avx2 = contestant.split(":")
     if avx2:
         os.environ.update(CXX="g++ -mno-avx512f", ATEN_CPU_CAPABILITY="avx2")
-    os.environ.update(KERAS_BACKEND=mode if mode in ("jax", "torch") else "tensorflow", TF_CPP_MIN_LOG_LEVEL="3")
-    os.environ["KERAS_OPTX_LOWERING"] = "native"
+    choose_backend(mode)
     # On a GPU the host runs ahead, as it does in training, and the slower of the two sets the time.
     repeats = 1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else 20
     steps_per_call = 1
@@ -56,8 +65,7 @@ def main(workload, contestant):
         times, end = [], time.perf_counter() + BURST_SECONDS
         while not times or time.perf_counter() < end:
             times.append(_timed(step, repeats) / steps_per_call)
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps({"times": times, "peak_bytes": peak_bytes}), flush=True)
+        print(json.dumps({"times": times, "peak_bytes": peak_bytes()}), flush=True)
 
 
 if __name__ == "__main__":

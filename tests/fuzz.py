@@ -17,14 +17,13 @@ from unittest import mock
 import keras
 import numpy as np
 import table
-from helpers import Sparse, apply, variable
+from helpers import Sparse, apply, recorded_jobs, variable
 
 import keras_optx as ox
 from keras_optx import lowering
 from keras_optx.backends import Rows, backend
 from keras_optx.ir import codes
 from keras_optx.ir.program import OPERATIONS, Program
-from keras_optx.step import phase
 
 _ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 13, 63, 64, 255, 2**31, 2**63, 2**64, 10**400),
@@ -71,16 +70,12 @@ def _as_text(tree, rng):
 
 
 def _sample_programs():
-    found, job = [], phase.Job
     weights, gradients = table.stream([(3, 2), (3, 2)], [1], steps=1)
-    phase.Job = lambda program, *rest: found.append(json.loads(program.text)) or job(program, *rest)
-    try:
+    with recorded_jobs() as jobs:
         case = table.Case("Adagrad", {"rowwise": True, "clipnorm": 1.0, "slot_dtype": "bfloat16", "lazy": True})
         table.train(case, weights, gradients, ["float16", "float32"])
         table.train(table.Case("LazyAdam", {"slot_dtype": "8bit"}), weights, gradients, ["float32"] * 2)
-    finally:
-        phase.Job = job
-    return found
+    return [json.loads(job.program.text) for job in jobs]
 
 
 def run_natively(program, rng):

@@ -4,12 +4,15 @@ import sys
 import warnings
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 
 from keras_optx.backends import backend
+from keras_optx.lowering import Job
+from keras_optx.step import phase
 
 BACKEND = keras.config.backend()
 _probe = keras.Variable(0.0).value
@@ -125,3 +128,11 @@ def small_data(count=24):
 
 def fit(model, epochs=1, **arguments):
     return model.fit(*small_data(), batch_size=8, epochs=epochs, shuffle=False, verbose=0, **arguments)
+
+
+@contextlib.contextmanager
+def recorded_jobs():
+    """Yields a list, which gets each pass that is planned meanwhile."""
+    jobs = []
+    with mock.patch.object(phase, "Job", lambda *arguments: jobs.append(Job(*arguments)) or jobs[-1]):
+        yield jobs

@@ -10,16 +10,17 @@ import tempfile
 from pathlib import Path
 
 os.environ["KERAS_BACKEND"] = "torch"
+sys.path.append(str(Path(__file__).parents[1]))
 
 import keras
 import ml_dtypes
 import numpy as np
+from helpers import recorded_jobs
 
 import keras_optx as ox
 from keras_optx.ir import codes
 from keras_optx.native import kernels, toolchain
 from keras_optx.native.source import kernel_source
-from keras_optx.step import phase
 
 ROWS, WIDTH = 5, 77  # Whole vectors and blocks, and a part of each.
 FOR_ARM = toolchain.Compiler((sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-linux-musl"))
@@ -33,11 +34,10 @@ STEPS = [
 
 
 def programs():
-    found, job = {}, phase.Job
-    phase.Job = lambda program, *rest: found.update({program: None}) or job(program, *rest)
-    for optimizer, dtype in STEPS:
-        optimizer.apply([keras.ops.ones((ROWS, WIDTH), dtype)], [keras.Variable("ones", (ROWS, WIDTH), dtype)])
-    return list(found)
+    with recorded_jobs() as jobs:
+        for optimizer, dtype in STEPS:
+            optimizer.apply([keras.ops.ones((ROWS, WIDTH), dtype)], [keras.Variable("ones", (ROWS, WIDTH), dtype)])
+    return list(dict.fromkeys(job.program for job in jobs))
 
 
 def operands(program, random):

@@ -107,9 +107,8 @@ def test_check_passes_right_steps_and_fails_on_a_wrong_or_a_broken_one():
     process = Process(code, "check")
     rows = [row.split(" | ") for row in process.communicate()[0].splitlines() if row.startswith("| Ada")]
     assert [row[1] for row in rows[:6]] == ["native-cpu", "plain"] * 3
-    assert [re.search("ok|FAILED|MISMATCH", row[-1])[0] for row in rows] == ["ok"] * 6 + ["FAILED"] * 2 + [
-        "MISMATCH"
-    ] * 2
+    verdicts = [re.search("ok|FAILED|MISMATCH", row[-1])[0] for row in rows]
+    assert verdicts == ["ok"] * 6 + ["FAILED"] * 2 + ["MISMATCH"] * 2
     assert process.returncode == 1
 
 

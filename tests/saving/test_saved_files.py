@@ -43,9 +43,10 @@ NEWER_STATE = {
 
 
 def trained_further(model):
-    model.optimizer.fit(model, *small_data(), iterations=3, verbose=0) if type(model.optimizer) is ox.LBFGS else fit(
-        model
-    )
+    if type(model.optimizer) is ox.LBFGS:
+        model.optimizer.fit(model, *small_data(), iterations=3, verbose=0)
+    else:
+        fit(model)
     return model
 
 

@@ -5,7 +5,18 @@ import ml_dtypes
 import numpy as np
 import pytest
 import table
-from helpers import LOWERINGS, Sparse, apply, assert_same_bits, fit, policy, small_model, snapshot, variable
+from helpers import (
+    LOWERINGS,
+    Sparse,
+    apply,
+    assert_same_bits,
+    fit,
+    policy,
+    recorded_jobs,
+    small_model,
+    snapshot,
+    variable,
+)
 
 import keras_optx as ox
 from keras_optx import rules
@@ -178,13 +189,10 @@ def test_slot_dtype_goes_by_group_and_converts_what_there_is():
         ox.SGD(slot_dtype="float16")
 
 
-def test_plain_sgd_on_a_half_table_visits_only_the_listed_rows(native, monkeypatch):
-    from keras_optx.step import phase
-
-    visits, job = [], phase.Job
-    monkeypatch.setattr(phase, "Job", lambda *arguments: visits.append(arguments[2]) or job(*arguments))
-    apply(ox.SGD(), [Sparse(np.array([1]), np.ones((1, 2)))], [variable(np.ones((3, 2)), "bfloat16")])
-    assert visits == ["listed"]
+def test_plain_sgd_on_a_half_table_visits_only_the_listed_rows(native):
+    with recorded_jobs() as jobs:
+        apply(ox.SGD(), [Sparse(np.array([1]), np.ones((1, 2)))], [variable(np.ones((3, 2)), "bfloat16")])
+    assert [job.visit for job in jobs] == ["listed"]
 
 
 def test_a_bfloat16_model_fits_and_resumes(tmp_path):
