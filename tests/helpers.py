@@ -136,3 +136,15 @@ def recorded_jobs():
     jobs = []
     with mock.patch.object(phase, "Job", lambda *arguments: jobs.append(Job(*arguments)) or jobs[-1]):
         yield jobs
+
+
+def inner_of(optimizer):
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def slots_of(optimizer, position=0):
+    return optimizer.state_dict()["variables"][position]["slots"]
+
+
+def updates_of(optimizer):
+    return [record["counts"]["updates"] for record in inner_of(optimizer).state_dict()["variables"]]

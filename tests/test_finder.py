@@ -1,7 +1,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same_bits, fit, policy, small_data, small_model, snapshot
+from helpers import assert_same_bits, fit, inner_of, policy, small_data, small_model, snapshot
 
 import keras_optx as ox
 
@@ -35,7 +35,7 @@ def test_the_model_and_the_optimizer_go_on_as_if_it_had_not_run(dtypes):
             assert 1e-4 < ox.find_learning_rate(model, *small_data(), end=1e3, steps=40, verbose=0).suggestion < 1
             assert_same_bits(snapshot([*model.variables, *model.metrics_variables, *model.optimizer.variables]), before)
             assert model.history is history
-            assert getattr(model.optimizer, "inner_optimizer", model.optimizer) is optimizer
+            assert inner_of(model.optimizer) is optimizer
         fit(model)
         runs.append(snapshot(model.weights))
     assert_same_bits(*runs)

@@ -12,6 +12,7 @@ from helpers import (
     assert_close,
     assert_same_bits,
     fit,
+    inner_of,
     no_warning,
     small_data,
     small_model,
@@ -22,10 +23,6 @@ from helpers import (
 
 import keras_optx as ox
 from keras_optx import guards
-
-
-def _inner(optimizer):
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def _scaled_step(optimizer, gradients, variables):
@@ -67,7 +64,7 @@ def test_a_nan_in_one_micro_batch(scaling, lowering):
     w, optimizer = variable([0]), scaling(ox.SGD(1, gradient_accumulation_steps=2, guards=[guards.SkipNonFinite()]))
     for gradient in (np.nan, 1, 3, 7, 100):
         _scaled_step(optimizer, [[gradient]], [w])
-    assert_close([w], [[-5 if optimizer is _inner(optimizer) else -2 - 53.5]])
+    assert_close([w], [[-5 if optimizer is inner_of(optimizer) else -2 - 53.5]])
 
 
 def test_a_lasting_change_of_scale_does_not_lock_training_out(lowering):

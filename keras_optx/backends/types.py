@@ -19,6 +19,11 @@ class Rows(NamedTuple):
     values: Tensor
 
 
+def padding_for(count: int) -> int:
+    """The rows that are missing to a power of two. XLA compiles once for each size, so sparse gradients are padded."""
+    return (1 << max(count - 1, 0).bit_length()) - count
+
+
 class Copies(tuple[Any, ...]):
     """A value for each of this worker's replicas."""
 

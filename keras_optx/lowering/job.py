@@ -21,6 +21,14 @@ class Visit(enum.StrEnum):
     MARKED = "marked"  # Those whose entry in a per-row column is not zero; there is no gradient.
 
 
+class Target(NamedTuple):
+    """The variable that a gradient is for."""
+
+    name: str
+    shape: tuple[int, ...]
+    variable: Variable
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Job:
     """One program over many variables: a map if it writes, a reduce if it measures, or both."""
@@ -33,16 +41,8 @@ class Job:
     owners: Mapping[int, int] = dataclasses.field(default_factory=dict)  # By position: the one replica with its slots.
 
     @property
-    def targets(self) -> list["Target"]:
+    def targets(self) -> list[Target]:
         return [Target("", tuple(columns[0].shape), columns[0]) for columns in self.columns]
-
-
-class Target(NamedTuple):
-    """The variable that a gradient is for."""
-
-    name: str
-    shape: tuple[int, ...]
-    variable: Variable
 
 
 class OrderedRows(NamedTuple):

@@ -1,5 +1,6 @@
 """Adafactor."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -57,6 +58,13 @@ class Adafactor(Optimizer):
     relative_step = Flag(default=True)
     epsilon_mode = Choice("added", "floor", default="added")
     weight_decay_mode = Choice(*DECAY_MODES, default="scaled")
+
+    def settle_arguments(self, arguments: dict[str, Any]) -> None:
+        if not Adafactor.relative_step.check(arguments["relative_step"], "relative_step"):
+            warnings.warn(
+                "Argument `relative_step` has no effect: as in Keras, the rate is at most `1 / sqrt(t)` either way.",
+                stacklevel=4,
+            )
 
     def variable_options(self, variable: Any) -> dict[str, bool]:
         return {"factored": len(variable.shape) >= 2}

@@ -213,6 +213,17 @@ def test_create_suggests_the_nearest_name():
 
 
 @pytest.mark.once
+def test_adafactor_says_that_relative_step_changes_nothing_as_in_keras():
+    with pytest.warns(UserWarning, match="`relative_step` has no effect"):
+        ours = ox.Adafactor(2.0, relative_step=False)
+    weights = [variable([1.0, -2.0]) for _ in range(3)]
+    stock = [keras.optimizers.Adafactor(2.0, relative_step=flag) for flag in (False, True)]
+    for optimizer, w in zip([ours, *stock] * 3, weights * 3, strict=True):
+        apply(optimizer, [[0.5, 3.0]], [w])
+    assert_close(weights[1:], [weights[0].numpy()] * 2)
+
+
+@pytest.mark.once
 def test_an_update_step_is_refused_rather_than_ignored():
     with pytest.raises(TypeError, match="update_step"):
         type("Mine", (ox.Adam,), {"update_step": lambda *_: None})

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 from forks import Process
-from helpers import BACKEND, KERAS_VERSION, ON_GPU, assert_close, no_warning, policy, snapshot
+from helpers import BACKEND, KERAS_VERSION, ON_GPU, assert_close, inner_of, no_warning, policy, snapshot
 from keras import layers, ops
 
 import keras_optx as ox
@@ -68,7 +68,7 @@ def by_hand(steps=None):
 
 def summary_of(model):
     lines = []
-    getattr(model.optimizer, "inner_optimizer", model.optimizer).summary(print_fn=lines.append)
+    inner_of(model.optimizer).summary(print_fn=lines.append)
     return lines[0]
 
 

@@ -14,6 +14,7 @@ from helpers import (
     assert_close,
     assert_same_bits,
     fit,
+    inner_of,
     needs_xla_calls,
     policy,
     small_data,
@@ -91,7 +92,7 @@ def test_an_unknown_lowering_is_refused(monkeypatch):
 def test_mixed_precision(name, lowering):
     with policy(name):
         model = both(lambda library: fitted(library.SGD(0.05, momentum=0.5), epochs=4), tolerance=3e-3)
-    assert getattr(model.optimizer, "inner_optimizer", model.optimizer).lowering == lowering
+    assert inner_of(model.optimizer).lowering == lowering
 
 
 def test_our_loss_scaling_follows_that_of_keras(lowering):

@@ -49,7 +49,7 @@ def test_the_example_learns_and_resumes_bit_for_bit_after_a_kill(how, preset, tm
     assert re.findall(r"Epoch (\d)", resumed) == ["2", "3"]
     assert resumed.endswith(f"on {NATIVE}\n")
     before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", straight))
-    assert after < before - 0.001  # LoRA has little to work with in random weights.
+    assert after < before - 0.003  # LoRA has little to work with in random weights.
     (_, values, state), (_, expected, expected_state) = (
         pickle.loads((tmp_path / name).read_bytes()) for name in ("killed", "straight")
     )

@@ -128,7 +128,7 @@ LORA = """
         results.append([w.numpy() for w in model.trainable_weights])
     for theirs, ours in zip(*results):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
-    print(abs(results[1][-1]).max() > 0.1)
+    print(abs(results[1][-1]).max() > 0.1, model.optimizer.lowering)
 """
 
 
@@ -137,4 +137,4 @@ LORA = """
 def test_lora_on_a_kernel_that_two_processes_share(tmp_path):
     world = {"WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": "lo"}
     processes = [Process(LORA, tmp_path / "meeting", rank, RANK=rank, **world) for rank in range(2)]
-    assert [process.finish().split()[-1] for process in processes] == ["True"] * 2
+    assert [process.finish().splitlines()[-1] for process in processes] == ["True native-cpu"] * 2

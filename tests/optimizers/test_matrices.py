@@ -4,7 +4,18 @@ import keras
 import numpy as np
 import pytest
 import table
-from helpers import OWN_LOWERING, apply, assert_close, assert_same_bits, fit, policy, small_model, snapshot, variable
+from helpers import (
+    OWN_LOWERING,
+    apply,
+    assert_close,
+    assert_same_bits,
+    fit,
+    policy,
+    slots_of,
+    small_model,
+    snapshot,
+    variable,
+)
 
 import keras_optx as ox
 from keras_optx import rules
@@ -111,10 +122,6 @@ def test_awkward_gradients_leave_the_weights_finite_and_moving(make, lowering):
         apply(optimizer, [scale * g for g in gradients], variables)
         assert all(np.isfinite(x).all() for x in snapshot([*variables, *optimizer.variables[:-1]]))
     assert 0 < np.abs(variables[0].numpy() - before[0]).max() < 1
-
-
-def slots_of(optimizer, position=0):
-    return optimizer.state_dict()["variables"][position]["slots"]
 
 
 @pytest.mark.only("torch")

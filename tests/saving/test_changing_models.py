@@ -7,7 +7,18 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, small_data, small_model, snapshot, variable
+from helpers import (
+    BACKEND,
+    apply,
+    assert_close,
+    assert_same_bits,
+    fit,
+    small_data,
+    small_model,
+    snapshot,
+    updates_of,
+    variable,
+)
 from test_saved_files import SAVED, written_by_keras_3_16
 from test_saving import Unnamed
 
@@ -131,11 +142,6 @@ def _reloaded(model, tmp_path):
     return keras.models.load_model(tmp_path / "model.keras")
 
 
-def _updates(model):
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    return [record["counts"]["updates"] for record in optimizer.state_dict()["variables"]]
-
-
 @pytest.mark.sampled(3)
 def test_a_quantized_model_loads_and_its_biases_resume(scaling, tmp_path):
     model = small_model()
@@ -143,7 +149,7 @@ def test_a_quantized_model_loads_and_its_biases_resume(scaling, tmp_path):
     fit(model)
     model.quantize("int8")
     loaded = _reloaded(model, tmp_path)
-    assert _updates(loaded) == [3] * 3
+    assert updates_of(loaded.optimizer) == [3] * 3
     assert_same_bits(snapshot(loaded.optimizer.variables), snapshot(model.optimizer.variables))
 
 
@@ -161,18 +167,18 @@ def test_a_new_head_with_the_same_optimizer(scaling, tmp_path):
     fit(second)
     loaded = _reloaded(second, tmp_path)
     fit(second), fit(loaded)
-    assert _updates(loaded) == [9] * 4 + [6] * 2
+    assert updates_of(loaded.optimizer) == [9] * 4 + [6] * 2
     assert_same_bits(snapshot(loaded.weights), snapshot(second.weights))
     fit(first)
-    assert _updates(_reloaded(first, tmp_path)) == [12] * 4 + [6] * 2
+    assert updates_of(_reloaded(first, tmp_path).optimizer) == [12] * 4 + [6] * 2
 
 
 @pytest.mark.only("torch")
 @written_by_keras_3_16
 @pytest.mark.filterwarnings("ignore:.*afresh")
 def test_files_that_release_0_1_0_wrote_after_such_changes_load():
-    assert _updates(keras.models.load_model(SAVED / "format_1_quantized.keras")) == [3] * 3
-    assert _updates(keras.models.load_model(SAVED / "format_1_new_head.keras")) == [6] * 4 + [3] * 2
+    assert updates_of(keras.models.load_model(SAVED / "format_1_quantized.keras").optimizer) == [3] * 3
+    assert updates_of(keras.models.load_model(SAVED / "format_1_new_head.keras").optimizer) == [6] * 4 + [3] * 2
 
 
 @pytest.mark.parametrize(

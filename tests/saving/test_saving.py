@@ -15,6 +15,7 @@ from helpers import (
     assert_close,
     assert_same_bits,
     fit,
+    inner_of,
     no_warning,
     small_model,
     snapshot,
@@ -228,9 +229,8 @@ def test_weights_loaded_as_a_starting_point_leave_a_new_optimizer_alone(tmp_path
 def _trained(optimizer, shapes=((2,), (3,))):
     variables = [variable(np.ones(shape), name=f"w{i}") for i, shape in enumerate(shapes)]
     for _ in range(2):
-        _inner = getattr(optimizer, "inner_optimizer", optimizer)
         optimizer.built or optimizer.build(variables)
-        apply(_inner, [np.full(shape, len(shapes[0]) + 1) for shape in shapes], variables)
+        apply(inner_of(optimizer), [np.full(shape, len(shapes[0]) + 1) for shape in shapes], variables)
     return optimizer
 
 

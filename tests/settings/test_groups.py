@@ -5,7 +5,19 @@ import contextlib
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, no_warning, small_model, snapshot, variable
+from helpers import (
+    BACKEND,
+    apply,
+    assert_close,
+    assert_same_bits,
+    fit,
+    inner_of,
+    no_warning,
+    small_model,
+    snapshot,
+    updates_of,
+    variable,
+)
 
 import keras_optx as ox
 
@@ -17,11 +29,6 @@ def _rates(optimizer, variables):
     before = snapshot(variables)
     apply(optimizer, [np.ones(v.shape) for v in variables], variables)
     return [round(float(np.mean(old - v.numpy())), 4) for old, v in zip(before, variables, strict=True)]
-
-
-def _counts(optimizer):
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    return [entry["counts"]["updates"] for entry in inner.state_dict()["variables"]]
 
 
 def test_every_way_to_choose_and_the_first_match_wins(lowering):
@@ -98,7 +105,7 @@ def test_a_frozen_layer_counts_as_a_match():
     model.get_layer("low").trainable = False
     model.compile(ox.SGD(groups=[ox.Group("low/kernel"), ox.Group(model.get_layer("low"))]), "mse")
     fit(model)
-    assert _counts(model.optimizer) == [3] * 4
+    assert updates_of(model.optimizer) == [3] * 4
 
 
 @traced_backends
@@ -162,7 +169,7 @@ def test_plateau_lowers_every_group_under_loss_scaling(scaling):
     model.compile(scaling(ox.SGD(0.5, groups=[ox.Group("low", lr_multiplier=0.1)])), "mse")
     plateau = keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=0, min_delta=1e9)
     fit(model, 3, callbacks=[plateau])
-    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    inner = inner_of(model.optimizer)
     assert _rates(inner, model.weights) == [0.0125] * 2 + [0.125] * 4
 
 
@@ -179,7 +186,7 @@ def test_unfreeze_and_compile_with_the_same_optimizer(scaling):
     model.get_layer("low").trainable = True
     model.compile(model.optimizer, "mse")
     fit(model)
-    assert _counts(model.optimizer) == [3] * 2 + [6] * 4
+    assert updates_of(model.optimizer) == [3] * 2 + [6] * 4
 
 
 def test_unfreeze_in_the_middle_of_fit_equals_two_fits(scaling):
@@ -187,10 +194,10 @@ def test_unfreeze_in_the_middle_of_fit_equals_two_fits(scaling):
     fit(staged, 3, callbacks=[ox.callbacks.Unfreeze(staged.get_layer("low"), epoch=1, lr_multiplier=0.1)])
     fit(plain)
     plain.get_layer("low").trainable = True
-    inner = getattr(plain.optimizer, "inner_optimizer", plain.optimizer)
+    inner = inner_of(plain.optimizer)
     inner.add_group(ox.Group("low", lr_multiplier=0.1), model=plain)
     fit(plain, 2)
-    assert _counts(staged.optimizer) == [6] * 2 + [9] * 4
+    assert updates_of(staged.optimizer) == [6] * 2 + [9] * 4
     assert_same_bits(snapshot(staged.weights), snapshot(plain.weights))
     assert 0 < np.abs(staged.weights[0].numpy() - small_model().weights[0].numpy()).max() < 0.007
 
@@ -200,12 +207,12 @@ def test_add_group_in_the_middle_of_an_epoch(scaling):
         def on_train_batch_end(self, batch, logs=None):
             if batch == 0:
                 self.model.get_layer("low").trainable = True
-                inner = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+                inner = inner_of(self.model.optimizer)
                 inner.add_group(ox.Group(self.model.get_layer("low")), model=self.model)
 
     model = _with_frozen_base(scaling)
     fit(model, callbacks=[Thaw()])
-    assert _counts(model.optimizer) == [2] * 2 + [3] * 4
+    assert updates_of(model.optimizer) == [2] * 2 + [3] * 4
 
 
 def test_a_bare_unfreezing_trains_or_says_that_it_did_not():
@@ -214,7 +221,7 @@ def test_a_bare_unfreezing_trains_or_says_that_it_did_not():
     is_stale = BACKEND == "tensorflow"
     with pytest.warns(UserWarning, match="has not been trained") if is_stale else contextlib.nullcontext():
         fit(model, 2, callbacks=[thaw])
-    assert _counts(model.optimizer) == [3] * (0 if is_stale else 2) + [6] * 4
+    assert updates_of(model.optimizer) == [3] * (0 if is_stale else 2) + [6] * 4
 
 
 class Crash(keras.callbacks.Callback):

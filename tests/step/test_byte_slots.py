@@ -10,7 +10,18 @@ import recommender
 import table
 from exact_run import SHAPES, SPARSE, exact_run
 from forks import Process
-from helpers import LOWERINGS, Sparse, apply, assert_close, assert_same_bits, fit, small_model, snapshot, variable
+from helpers import (
+    LOWERINGS,
+    Sparse,
+    apply,
+    assert_close,
+    assert_same_bits,
+    fit,
+    slots_of,
+    small_model,
+    snapshot,
+    variable,
+)
 
 import keras_optx as ox
 from keras_optx import rules
@@ -22,13 +33,9 @@ SIZE = 2048
 LOUD = np.arange(SIZE) % 32 == 0
 
 
-def _slots(optimizer, position=0):
-    return optimizer.state_dict()["variables"][position]["slots"]
-
-
 def _widened(optimizer, position=0):
     optimizer.slot_dtype = None
-    return _slots(optimizer, position)
+    return slots_of(optimizer, position)
 
 
 def _step_sizes(optimizer, scale, steps):
@@ -124,7 +131,7 @@ class Own(ox.Optimizer):
 
 def _kinds(optimizer, shape=(64,)):
     optimizer.build([variable(np.ones(shape))])
-    slots = _slots(optimizer)
+    slots = slots_of(optimizer)
     scales = dict(name.removesuffix("_scales").split(".") for name in slots if "." in name)
     return [scales.get(name, slot.dtype.name) for name, slot in slots.items() if "." not in name]
 
@@ -152,7 +159,7 @@ def test_adam_takes_two_bytes_a_parameter_and_the_summary_shows_each_slot():
     for shape in shapes:
         optimizer = ox.Adam(**BYTES)
         optimizer.build([variable(np.zeros(shape))])
-        assert sum(slot.nbytes for slot in _slots(optimizer).values()) <= 2.1 * np.prod(shape)
+        assert sum(slot.nbytes for slot in slots_of(optimizer).values()) <= 2.1 * np.prod(shape)
     wide, narrow, lines = variable(np.zeros(1024)), variable(np.zeros(2048)), []
     optimizer = ox.Adam(groups=[ox.Group(narrow, **BYTES)])
     optimizer.build([wide, narrow])
@@ -221,11 +228,11 @@ def test_a_lazy_step_and_a_skipped_one_leave_the_codes_alone(lowering):
     w, optimizer = variable(np.zeros((5, 70))), ox.LazyAdam(guards=[ox.guards.SkipNonFinite()], **BYTES)
     values = np.random.default_rng(0).normal(size=(5, 70))
     apply(optimizer, [Sparse(np.arange(5), values)], [w])
-    before = list(_slots(optimizer).values())
+    before = list(slots_of(optimizer).values())
     apply(optimizer, [Sparse(np.arange(5), values * np.nan)], [w])
-    assert_same_bits(list(_slots(optimizer).values()), before)
+    assert_same_bits(list(slots_of(optimizer).values()), before)
     apply(optimizer, [Sparse(np.array([3, 3]), values[:2])], [w])
-    changed = np.hstack(list(_slots(optimizer).values())) != np.hstack(before)
+    changed = np.hstack(list(slots_of(optimizer).values())) != np.hstack(before)
     assert changed.any(axis=1).tolist() == [False, False, False, True, False]
 
 
@@ -301,7 +308,7 @@ def test_a_float32_run_goes_on_in_one_byte():
     model.compile(model.optimizer, "mse")
     model.optimizer.slot_dtype = "8bit"
     assert fit(model, 2).history["loss"][-1] < first[-1]
-    assert _slots(model.optimizer)["velocity"].dtype == "uint8"
+    assert slots_of(model.optimizer)["velocity"].dtype == "uint8"
 
 
 @pytest.mark.only("tensorflow")
@@ -309,7 +316,7 @@ def test_a_table_on_servers(servers):
     def train(*layer, **arguments):
         model = recommender.model(*layer, compiled_with=recommender.optimizer(**BYTES), **arguments)
         recommender.fit(model, 1)
-        assert _slots(model.optimizer)["velocity"].dtype == "uint8"
+        assert slots_of(model.optimizer)["velocity"].dtype == "uint8"
         return recommender.weights(model)
 
     for remote, local in zip(train(ox.distribute.RemoteEmbedding, servers=servers), train(), strict=True):

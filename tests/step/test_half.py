@@ -13,6 +13,7 @@ from helpers import (
     fit,
     policy,
     recorded_jobs,
+    slots_of,
     small_model,
     snapshot,
     variable,
@@ -23,10 +24,6 @@ from keras_optx import rules
 from keras_optx.lowering import using
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lazy group")
-
-
-def _slots(optimizer, position=0):
-    return optimizer.state_dict()["variables"][position]["slots"]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +69,7 @@ def test_a_half_variable_and_its_compensation_follow_float32(case, lowering):
     variables, optimizer, reference = table.train(case, weights, gradients, ["bfloat16", "float16"] * 3)
     for i, (w, expected) in enumerate(zip(variables, reference.weights, strict=True)):
         held = w.numpy().astype("float64")
-        np.testing.assert_allclose(held + _slots(optimizer, i)["compensation"], expected, rtol=2e-5, atol=2e-5)
+        np.testing.assert_allclose(held + slots_of(optimizer, i)["compensation"], expected, rtol=2e-5, atol=2e-5)
         np.testing.assert_allclose(held, expected, rtol=2**-8 if w.dtype == "bfloat16" else 2**-11, atol=2e-5)
     optimizer.finalize_variable_values(variables)
     reference.finalize()
@@ -96,7 +93,7 @@ def test_every_half_number_is_read_and_written_as_it_is(dtype, lowering):
     w, optimizer = variable(numbers, dtype), Copying()
     apply(optimizer, [numbers], [w])
     np.testing.assert_array_equal(w.numpy().astype("float32"), numbers.astype("float32"))
-    np.testing.assert_array_equal(_slots(optimizer)["first"], numbers.astype("float32"))
+    np.testing.assert_array_equal(slots_of(optimizer)["first"], numbers.astype("float32"))
 
 
 def test_float16_rounds_as_numpy_does_from_subnormals_to_overflow(lowering):
@@ -122,7 +119,7 @@ def test_bfloat16_slots_are_unbiased_and_independent(lowering):
     samples = []
     for _ in range(2):
         apply(optimizer, [np.full(size, value)] * 2, variables)
-        samples += [slot for position in (0, 1) for slot in _slots(optimizer, position).values()]
+        samples += [slot for position in (0, 1) for slot in slots_of(optimizer, position).values()]
     assert {slot.dtype for slot in samples} == {np.dtype(ml_dtypes.bfloat16)}
     went_up = np.array([slot.astype("float32") for slot in samples]) * 2**7 - 2**7
     assert set(np.unique(went_up)) == {0, 1}
@@ -136,7 +133,7 @@ def test_a_slow_average_still_decays(lowering):
     apply(optimizer, [np.full(4096, 1000**0.5)], [w])
     for _ in range(200):
         apply(optimizer, [np.zeros(4096)], [w])
-    assert _slots(optimizer)["velocity"].astype("float64").mean() == pytest.approx(0.999**200, rel=3e-3)
+    assert slots_of(optimizer)["velocity"].astype("float64").mean() == pytest.approx(0.999**200, rel=3e-3)
 
 
 def _noise(mode, seed=0):
@@ -148,7 +145,7 @@ def _noise(mode, seed=0):
         optimizer = Copying(slot_dtype="bfloat16", lazy=True, seed=seed)
         for _ in range(2):
             apply(optimizer, [values, Sparse(rows, values[rows]), 0.3], variables)
-    return [slot.astype("float32") for position in range(3) for slot in _slots(optimizer, position).values()]
+    return [slot.astype("float32") for position in range(3) for slot in slots_of(optimizer, position).values()]
 
 
 def test_the_random_bits_depend_on_the_seed_and_not_on_the_lowering():
@@ -177,11 +174,11 @@ def test_slot_dtype_goes_by_group_and_converts_what_there_is():
     wide, narrow, double = variable([1.0]), variable([1.0]), variable([1.0], "float64")
     optimizer = ox.SGD(1, 0.5, use_ema=True, groups=[ox.Group(narrow, slot_dtype="bfloat16")])
     apply(optimizer, [[1.5]] * 2, [wide, narrow])
-    assert [slot.dtype.name for i in (0, 1) for slot in _slots(optimizer, i).values()] == [
+    assert [slot.dtype.name for i in (0, 1) for slot in slots_of(optimizer, i).values()] == [
         *("float32", "float32", "bfloat16", "float32")
     ]
     optimizer.slot_dtype = "bfloat16"
-    assert_same_bits(*([*_slots(optimizer, i).values()] for i in (0, 1)))
+    assert_same_bits(*([*slots_of(optimizer, i).values()] for i in (0, 1)))
     if double.dtype == "float64":
         with pytest.raises(ValueError, match="slot_dtype=None"):
             optimizer.build([double])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import keras
 
 from keras_optx.backends import keras_internals
-from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable
+from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable, padding_for
 
 PureStep = Callable[..., list[Tensor]]  # From the variables' values, and the step's arguments, to their new values.
 _WORTH_DONATING = 1 << 14  # Elements.
@@ -77,8 +77,8 @@ def _for_donation(variable: Variable) -> Tensor:
 
 
 def _padded(gradient: Rows) -> Rows:
-    """XLA compiles once for each size, so sizes are rounded up to a power of two with rows that are dropped."""
+    """With rows that the step drops."""
     indices, values = gradient
-    missing = (1 << max(len(indices) - 1, 0).bit_length()) - len(indices)
+    missing = padding_for(len(indices))
     widths = [(0, missing), *[(0, 0)] * (values.ndim - 1)]
     return Rows(jnp.pad(indices, widths[:1], constant_values=-1), jnp.pad(values, widths)) if missing else gradient

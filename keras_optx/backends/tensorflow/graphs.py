@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_optx.backends.tensorflow import internals
-from keras_optx.backends.types import Rows, StepFunction, Tensor
+from keras_optx.backends.types import Rows, StepFunction, Tensor, padding_for
 
 # By then, eager operations have cost about what tracing does.
 EAGER_CALLS = 20
@@ -67,13 +67,13 @@ def _widened(gradient: Rows) -> Rows:
 
 
 def _padded(gradient: Rows) -> Rows:
-    """XLA compiles once for each size, so sizes are rounded up to a power of two with rows that it drops."""
+    """With rows that XLA drops."""
     (indices, values), count = _widened(gradient), gradient.indices.shape[0]
     if count is None:
         count = tf.size(indices)
         sizes = tf.constant([1 << bits for bits in range(31)])
         missing = tf.reduce_min(tf.where(sizes >= count, sizes, tf.int32.max)) - count
-    elif (missing := (1 << max(count - 1, 0).bit_length()) - count) == 0:
+    elif (missing := padding_for(count)) == 0:
         return Rows(indices, values)
     other_axes = [[0, 0]] * (values.shape.rank - 1)
     return Rows(tf.pad(indices, [[0, missing]], constant_values=-1), tf.pad(values, [[0, missing], *other_axes]))
