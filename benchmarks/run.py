@@ -50,7 +50,7 @@ def _dense(workload):
 
 def _under_xla(workload, recipe, mode):
     """`mode` is `xla`, on TensorFlow, or `jax`."""
-    where = mode.upper()
+    where = BACKENDS[mode]
     label = f"{'Adam' if recipe == 'adam' else 'AdamW + clip + average'}, {workload}, {where}"
     ours, stock, is_large = f"optx:{recipe}:{mode}", f"keras:{recipe}:{mode}", workload != "small"
     return [
@@ -108,14 +108,15 @@ def _catalogue(traffic, names):
 
 def _matrices(workload):
     def heat(name, ours, *libraries):
-        peers = [(library, f"{library}:{name}:-", 1.0) for library in libraries]
+        peers = [(library, f"{library.lower()}:{name}:-", 1.0) for library in libraries]
         return _rows(f"{name}, {workload}", workload, f"optx:{ours}", *peers)
 
     return [
-        heat("Muon", "flat-Muon:torch", "pytorch", "heavyball"),  # pytorch_optimizer's takes 50 times as long on a CPU.
-        heat("Muon", "flat-Muon:jax", "optax"),
-        heat("SOAP", "SOAP:torch", "pytorch_optimizer", "heavyball"),
-        heat("Shampoo", "Shampoo:torch", "pytorch_optimizer"),
+        heat("Muon", "flat-Muon:torch", "PyTorch", "HeavyBall"),  # pytorch_optimizer's takes 50 times as long on a CPU.
+        heat("Muon", "flat-Muon:jax", "Optax"),
+        heat("SOAP", "SOAP:torch", "pytorch_optimizer", "HeavyBall"),
+        # On resnet50 the peer is too slow to wait for.
+        *[heat("Shampoo", "Shampoo:torch", "pytorch_optimizer")] * (workload == "transformer"),
     ]
 
 
@@ -177,7 +178,12 @@ SUITES = {
         _rows("Muon", "resnet50", "optx:Muon:graph", ("Keras", "keras:Muon:graph")),
     ],
     "adafactor": [
-        _rows(f"Adafactor, {mode}", "resnet50", f"optx:Adafactor:{mode}", ("Keras", f"keras:Adafactor:{mode}", 2.0))
+        _rows(
+            f"Adafactor, resnet50, {BACKENDS[mode]}",
+            "resnet50",
+            f"optx:Adafactor:{mode}",
+            ("Keras", f"keras:Adafactor:{mode}", 2.0),
+        )
         for mode in ("graph", "jax", "torch")
     ],
     "matrices": [heat for workload in ("transformer", "resnet50") for heat in _matrices(workload)],
