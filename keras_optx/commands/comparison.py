@@ -92,16 +92,17 @@ def _ways_to_run(has_native: bool) -> list[tuple[str, bool]]:
 
 
 def report(has_native: bool) -> bool:
-    """Prints the table as it goes. Returns whether every row agrees with Keras."""
+    """Prints the table. Returns whether every row agrees with Keras."""
 
     @functools.cache
     def stock(name: str, jit_compile: bool, **arguments: Any) -> _Run:
         return _train(getattr(keras.optimizers, name)(**arguments), jit_compile)
 
-    print(f"\n{_HEADER}", flush=True)
-    all_agree = True
-    for case, (mode, jit_compile) in itertools.product(_CASES, _ways_to_run(has_native)):
-        row, agrees = _compared(case, mode, jit_compile, stock(case.name, jit_compile, **case.shared))
-        print(row, flush=True)
-        all_agree &= agrees
-    return all_agree
+    print("\nTraining with each lowering. This takes a minute or two.", flush=True)
+    results = [
+        _compared(case, mode, jit_compile, stock(case.name, jit_compile, **case.shared))
+        for case, (mode, jit_compile) in itertools.product(_CASES, _ways_to_run(has_native))
+    ]
+    # All at once, so that no log line falls between the rows.
+    print("", _HEADER, *(row for row, _ in results), sep="\n", flush=True)
+    return all(agrees for _, agrees in results)
