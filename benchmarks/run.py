@@ -289,6 +289,8 @@ def run_heat(rows, rounds, on_gpu):
     contestants = {name: Contestant(name, environment).ready() for row in firsts for name in (row.ours, row.peer)}
     for name in (name for row in rows for name in (row.ours, row.peer) if name not in contestants):
         contestants[name] = Contestant(name, environment)
+        if "SOAP" in name or "Shampoo" in name:  # Threaded decompositions crawl when they share their cores.
+            contestants[name].ready()
     for contestant in contestants.values():
         contestant.ready()
     for _ in range(rounds):
