@@ -68,29 +68,15 @@ def _all_under_xla(mode):
     return [_under_xla(workload, recipe, mode) for workload, recipe in [("small", "adam"), *large]]
 
 
-def _recommender(mode):
-    stock, where = f"keras:adam:{mode}", BACKENDS[mode]
-    return [
-        *_rows(f"fit, recommender, lazy, {where}", "fit-recommender", f"optx:lazy:{mode}", ("Keras", stock)),
-        *_rows(f"fit, recommender, {where}", "fit-recommender", f"optx:adam:{mode}", ("Keras", stock)),
-    ]
-
-
-def _fit(model, mode):
-    label = f"fit, {model}{', XLA' if mode == 'xla' else ''}"
-    return _rows(label, f"fit-{model}", f"optx:adam:{mode}", ("Keras", f"keras:adam:{mode}"))
-
-
-def _fit_on(model, mode, recipe="adam"):
-    """Natively and portably."""
+def _fit(model, mode, lowerings=("native", "portable")):
+    recipe = "AdamW" if model == "deep" else "adam"
     label, workload, ours = f"fit, {model}, {BACKENDS[mode]}", f"fit-{model}", f"optx:{recipe}:{mode}"
     stock = f"keras:{recipe}:{mode}"
-    rows = [
-        *_rows(label, workload, ours, ("Keras", stock)),
-        *_rows(f"{label}, portable", workload, f"{ours}:portable", ("Keras", stock)),
-    ]
+    rows = [row for how in lowerings for row in _rows(f"{label}, {how}", workload, f"{ours}:{how}", ("Keras", stock))]
+    if model == "recommender":
+        rows += _rows(f"{label}, lazy", workload, f"optx:lazy:{mode}", ("Keras", stock))
     if (model, mode) == ("deep", "torch"):
-        rows += _rows(f"{label}, released", workload, "optx:released:torch", ("ours, after the pass", ours))
+        rows += _rows(f"{label}, released", workload, "optx:released:torch", ("ours, after the pass", f"{ours}:native"))
     if (model, mode) == ("deep", "jax"):  # About the most that any optimizer could gain.
         rows += _rows(f"{label}, Keras's plain SGD", workload, "keras:SGD:jax", ("Keras", stock))
     return rows
@@ -164,10 +150,7 @@ SUITES = {
     ],
     "xla": _all_under_xla("xla"),
     "jax": _all_under_xla("jax"),
-    "rows": [_recommender(mode) for mode in ("jax", "torch", "xla", "graph")],
-    "fit": [_fit(model, mode) for model in ("mlp", "transformer") for mode in ("graph", "xla")],
-    "deep": [_fit_on("deep", mode, "AdamW") for mode in BACKENDS],
-    "portable": [_fit_on(model, mode) for model in ("mlp", "recommender", "tables") for mode in BACKENDS],
+    "fit": [_fit(name, mode) for name in ("recommender", "mlp", "transformer", "deep", "tables") for mode in BACKENDS],
     "decompositions": [
         _rows(f"{name}, transformer, XLA", "transformer", f"optx:{name}:xla", ("ours, outside", f"optx:{name}:graph"))
         for name in ("SOAP", "Shampoo")
@@ -262,7 +245,7 @@ GPU_SUITES = {
         _on_torch("Adam", "tiny", "adam", ("PyTorch fused", "torch:adam:-")),
         _on_torch("lazy Adam", "sparse", "lazy", ("PyTorch SparseAdam", "torch:lazy:-")),
     ],
-    "gpu-jax": [_under_xla("resnet50", "full", "jax"), _recommender("jax")],
+    "gpu-jax": [_under_xla("resnet50", "full", "jax"), _fit("recommender", "jax", ["native"])],
     "gpu-tensorflow": [
         _under_xla("resnet50", "full", "xla"),
         _rows("Adam, bert", "bert", "optx:adam:graph", ("Keras, XLA", "keras:adam:xla")),

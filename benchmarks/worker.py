@@ -1,4 +1,4 @@
-"""One contestant in a process of its own: `worker.py WORKLOAD LIBRARY:RECIPE:MODE[:avx2|:portable|:c]`.
+"""One contestant in a process of its own: `worker.py WORKLOAD LIBRARY:RECIPE:MODE[:avx2|:native|:portable|:c]`.
 
 It answers each line on its input with the times of a short burst of steps, so that contestants can take turns.
 """
