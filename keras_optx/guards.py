@@ -1,12 +1,8 @@
-"""Gradient guards: clips and skips that run inside the fused step.
+"""Guards look at the gradients before the update, and clip them or skip the step.
 
-Guards act in list order, after Keras's own clip, and each sees what the one before it produced. `order`
-is that of the norm: any p >= 1, or `inf`. `scope` says which variables are measured, and then clipped or
-skipped, together: `"global"`, `"group"` (variables in no group form one) or `"variable"`.
-
-Every `Skip...` guard also fires on a gradient that was not finite before any clip. With `mode="step"` the
-variables in scope and all their state stay as they were; with `mode="gradient"` their gradients become 0
-and the step runs.
+They act in the order of their list, after Keras's own clips, and each sees what the one before it has left. Every guard
+that skips also does so for a gradient that was not finite before any clip. Where `scope` is `"group"`, the variables in
+no group count as one group.
 """
 
 import inspect
@@ -120,7 +116,7 @@ def _skip(g: Value, h: Hyperparameters, watch: Watch, condition: Operand) -> Val
 
 @_register
 class ClipValue(Guard):
-    """Clips each element to `[-limit, limit]`."""
+    """Clips each element of the gradient to `[-limit, limit]`."""
 
     limit = Number("(0, inf)")
 
@@ -139,7 +135,15 @@ class ClipValue(Guard):
 
 @_register
 class ClipNorm(Guard):
-    """`g *= min(1, limit / (norm(g) + 1e-6))`."""
+    """Scales the gradients down when their norm is above `limit`.
+
+        g *= min(1, limit / (norm(g) + 1e-6))
+
+    Args:
+        limit: The largest norm that passes unchanged.
+        order: The order of the norm, which is any number from 1 up, or `inf`.
+        scope: Which variables are measured together: `"global"` for all of them, `"group"` or `"variable"`.
+    """
 
     limit = Number("(0, inf)")
     order = Constant(ORDER, default=2)
@@ -168,11 +172,13 @@ def _unit_norms(x: Tensor) -> Tensor:
 
 @_register
 class ClipAdaptive(Guard):
-    """`g *= min(1, limit * max(norm(w), epsilon) / norm(g))`, for each output unit by itself.
+    """Keeps the gradient of each output unit within a share, `limit`, of the norm of that unit's weights.
+
+        g *= min(1, limit * max(norm(w), epsilon) / norm(g))
 
     As in Optax, the norms are along the first axis of a kernel that has two or three, along all but the last if it has
-    more, and over the whole of a vector. It is not elementwise, so it makes sparse gradients dense. A group with
-    `limit=float("inf")` is left alone, as the paper leaves the last layer.
+    more, and over the whole of a vector. It makes sparse gradients dense. A group with `limit=float("inf")` is left
+    alone, as the paper leaves the last layer.
 
     Reference: Brock et al., 2021, "High-performance large-scale image recognition without normalization".
     """
@@ -196,7 +202,12 @@ class ClipAdaptive(Guard):
 
 @_register
 class SkipNonFinite(Guard):
-    """Fires on any NaN or infinity."""
+    """Skips the step when a gradient holds a NaN or an infinity.
+
+    Args:
+        mode: `"step"` leaves the variables and their state as they were. `"gradient"` takes the step on zeros.
+        scope: Which variables are skipped together: `"global"` for all of them, `"group"` or `"variable"`.
+    """
 
     mode = Choice(*MODES, default="step")
     scope = Choice(*SCOPES, default="global")
@@ -215,7 +226,12 @@ class SkipNonFinite(Guard):
 
 @_register
 class SkipOnValue(Guard):
-    """Fires when any element has `abs(g) >= limit`."""
+    """Skips the step when any element of a gradient is too large, or is not finite.
+
+    Args:
+        limit: The step is skipped if any `abs(g) >= limit`.
+        mode, scope: As for `SkipNonFinite`.
+    """
 
     limit = Number("(0, inf)")
     mode = Choice(*MODES, default="step")
@@ -235,7 +251,13 @@ class SkipOnValue(Guard):
 
 @_register
 class SkipOnNorm(Guard):
-    """Fires when `norm(g) + 1e-6 > limit`."""
+    """Skips the step when the norm of the gradients is too large, or is not finite.
+
+    Args:
+        limit: The step is skipped if `norm(g) + 1e-6 > limit`.
+        order: The order of the norm, which is any number from 1 up, or `inf`.
+        scope, mode: As for `SkipNonFinite`.
+    """
 
     limit = Number("(0, inf)")
     order = Constant(ORDER, default=2)
@@ -255,12 +277,7 @@ class SkipOnNorm(Guard):
 
 
 class _MomentGuard(Guard):
-    """Compares the gradient with a limit `L` that follows its own history.
-
-    `q = decay * q + (1 - decay) * g**2` and `L = factor * sqrt(q / (1 - decay**n))`, where `n` counts the
-    gradients averaged, this one included. Neither moves when a gradient in scope is not finite. The guard
-    acts once `n > after`, and leaves out elements whose `q` was still 0.
-    """
+    """Compares the gradient with the limit `L` that `ClipMoment` describes."""
 
     slots = (SlotSpec("average"),)
     positional = ("factor", "after", "decay", "bias_correction")
@@ -306,7 +323,20 @@ class _Moment:
 
 @_register
 class ClipMoment(_MomentGuard):
-    """Clips each element to `[-L, L]`, where `L` is `factor` times its root mean square so far."""
+    """Clips each element of the gradient to a limit `L` that it learns from that element's earlier gradients.
+
+        q = decay * q + (1 - decay) * g**2
+        L = factor * sqrt(q / (1 - decay**n))
+
+    `n` counts the gradients in `q`, this one included. Neither changes when a gradient is not finite. An element whose
+    `q` was still 0 is left alone.
+
+    Args:
+        factor: How many times its usual size a gradient may be.
+        after: The number of steps for which the guard only watches.
+        decay: How slowly `q` forgets.
+        bias_correction: Whether to divide by `1 - decay**n`.
+    """
 
     @staticmethod
     def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
@@ -326,7 +356,14 @@ class ClipMoment(_MomentGuard):
 
 @_register
 class ClipMomentNorm(_MomentGuard):
-    """`g *= min(1, norm(L) / (norm(g) + 1e-6))`, with `L` as in `ClipMoment`."""
+    """Scales the gradients down when their norm is above that of the limit `L` that `ClipMoment` learns.
+
+        g *= min(1, norm(L) / (norm(g) + 1e-6))
+
+    Args:
+        factor, after, decay, bias_correction: As for `ClipMoment`.
+        order, scope: As for `ClipNorm`.
+    """
 
     order = Constant(ORDER, default=2)
     scope = Choice(*SCOPES, default="group")
@@ -346,7 +383,12 @@ class ClipMomentNorm(_MomentGuard):
 
 @_register
 class SkipOnMoment(_MomentGuard):
-    """Fires when any element has `abs(g) > L`, with `L` as in `ClipMoment`."""
+    """Skips the step when any element of a gradient is beyond the limit `L` that `ClipMoment` learns.
+
+    Args:
+        factor, after, decay, bias_correction: As for `ClipMoment`.
+        mode, scope: As for `SkipNonFinite`.
+    """
 
     mode = Choice(*MODES, default="step")
     scope = Choice(*SCOPES, default="global")
@@ -368,7 +410,13 @@ class SkipOnMoment(_MomentGuard):
 
 @_register
 class SkipOnMomentNorm(_MomentGuard):
-    """Fires when `norm(g) + 1e-6 > norm(L)`, with `L` as in `ClipMoment`."""
+    """Skips the step when the gradients spike: when `norm(g) + 1e-6 > norm(L)`, with the `L` that `ClipMoment` learns.
+
+    Args:
+        factor, after, decay, bias_correction: As for `ClipMoment`.
+        order: The order of the norm, which is any number from 1 up, or `inf`.
+        scope, mode: As for `SkipNonFinite`.
+    """
 
     order = Constant(ORDER, default=2)
     scope = Choice(*SCOPES, default="group")

@@ -199,7 +199,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "update_step" in vars(cls):
-            raise TypeError(f"{cls.__name__} defines `update_step`, which a fused step never calls. Define `rule`.")
+            raise TypeError(f"{cls.__name__} defines `update_step`, which keras-optx never calls. Define `rule`.")
         declarations.complete(cls)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -210,7 +210,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
             object.__setattr__(self, name, value)
 
     def get_hyperparameter(self, name: str, variable: Variable = None) -> Any:
-        """What the attribute of that name gives; or, for a `variable` that it trains, that of its group."""
+        """Returns the hyperparameter of that name. With a `variable`, it is the value in that variable's group."""
         if variable is not None and (entry := self._engine.store.find(variable)):
             return self._engine.settings.get(entry.group, name)
         if name == "learning_rate":
@@ -218,7 +218,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         return self._engine.settings[name]
 
     def set_hyperparameter(self, name: str, value: Any) -> None:
-        """What assigning the attribute of that name does."""
+        """Sets the hyperparameter of that name, as assigning the attribute does."""
         if name == "learning_rate":
             self.learning_rate = value
         else:
@@ -230,7 +230,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         raise NotImplementedError("Define `rule(g, w, state, h)` as a static method.")
 
     def variable_options(self, variable: Variable) -> Mapping[str, Hashable]:
-        """Plain values that the rule sees on `h` for this variable, beside the options or in place of them."""
+        """Override this to give the rule plain values for one variable. They are added to `h`, or replace options."""
         return {}
 
     def role_of(self, variable: Variable) -> Role:
@@ -239,7 +239,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         return entry.role if entry else self._engine.roster.candidates([variable]).roles[0]
 
     def describe_rule(self, variable: Variable) -> str | None:
-        """For `summary`, where variables differ: what this one is updated with."""
+        """Override this to have `summary` say how a variable is updated, if that differs between variables."""
         return None
 
     def last_hyperparameters(self, asked_for: str = "last_hyperparameters") -> Any:

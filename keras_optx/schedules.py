@@ -77,7 +77,7 @@ class Join(_Schedule):
 
 @_register
 class StepDecay(_Schedule):
-    """`max(initial * factor ** (step // every), floor)`."""
+    """Starts at `initial`, and is multiplied by `factor` once in `every` steps, but never falls below `floor`."""
 
     def __init__(self, initial: Any, every: int, factor: float = 0.1, floor: float = 0.0) -> None:
         self.initial = _schedule(initial, "initial")
@@ -92,7 +92,7 @@ class StepDecay(_Schedule):
 
 @_register
 class MilestoneDecay(_Schedule):
-    """`initial`, multiplied by `factor` from each of `milestones` on."""
+    """Starts at `initial`, and is multiplied by `factor` at each of the steps in `milestones`."""
 
     def __init__(self, initial: Any, milestones: Sequence[int], factor: float = 0.1) -> None:
         self.initial = _schedule(initial, "initial")

@@ -19,7 +19,7 @@ class _Inner:
 
 
 class Wrapper(Optimizer):
-    """The base class of an optimizer that adds to another's rule, within the same fused step.
+    """The base class of an optimizer that adds to another's rule. The two run together, in one pass over memory.
 
     It takes over the other's slots, hyperparameters, groups and guards. A subclass declares more slots and
     hyperparameters, and defines any of `before_rule`, `after_rule` and `after_update`, which follow the other's.

@@ -71,7 +71,7 @@ def _translated(given: Mapping[str, Any], keeps_epsilon: bool = False) -> dict[s
     for name in ("gradient_aggregator", "gradient_transformers"):
         if arguments.pop(name, None):
             raise ValueError(
-                f"Argument `{name}` cannot run inside a fused step. Change the gradients before `apply`, or write a "
+                f"Argument `{name}` is not supported. Change the gradients before `apply`, or write a "
                 "`keras_optx.guards.Guard`."
             )
     return arguments

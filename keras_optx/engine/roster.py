@@ -249,7 +249,8 @@ class Roster:
                 _check_remote(entry, own)
             if entry.is_complex and not own.is_elementwise:
                 raise NotImplementedError(
-                    f"Variable '{entry.name}' is complex, and only elementwise rules train those."
+                    f"Variable '{entry.name}' is complex, so it needs an optimizer and guards that treat each weight "
+                    "by itself, as Adam does. These work on whole tensors."
                 )
             _check_shapes(entry, own)
         if are_new and self._settings["shard_state"]:
@@ -303,7 +304,10 @@ def _check_remote(entry: Entry, needs: Needs) -> None:
             "Give it a group with `use_ema=False`."
         )
     if not needs.is_elementwise:
-        raise NotImplementedError(f"Table '{entry.name}' is on servers, where only elementwise rules run.")
+        raise NotImplementedError(
+            f"Table '{entry.name}' is on servers, so it needs an optimizer and guards that treat each weight by "
+            "itself, as Adam does. These work on whole tensors."
+        )
 
 
 def checked_variables(variables: Sequence[Variable]) -> Sequence[Variable]:

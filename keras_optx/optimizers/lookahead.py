@@ -15,7 +15,7 @@ class Lookahead(Wrapper):
 
         every sync_period updates:  slow += slow_step_size * (w - slow),  w = slow
 
-    `slow` starts at `w`. The other optimizer's slots are kept, and all of it is one fused step.
+    `slow` starts at `w`. The other optimizer keeps its state when the weights are set back.
 
     Args:
         optimizer: A keras-optx optimizer that has not been built. Its hyperparameters, groups and guards become
