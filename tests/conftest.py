@@ -56,9 +56,13 @@ def _sampled_out(items):
                 yield item
 
 
+def _takes_too_long(item):
+    return any(not marker.args or BACKEND in marker.args for marker in item.iter_markers("exhaustive"))
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    left_out = {*_sampled_out(items), *(item for item in items if item.get_closest_marker("exhaustive"))}
+    left_out = {*_sampled_out(items), *filter(_takes_too_long, items)}
     left_out = set() if config.getoption("exhaustive") else left_out
 
     def applies(item):

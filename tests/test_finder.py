@@ -19,6 +19,7 @@ def test_the_curve_is_that_of_gradient_descent_on_a_parabola(module, capsys):
     assert "/40" in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive("tensorflow")
 @pytest.mark.parametrize("dtypes", ["float32", "mixed_float16"])
 @pytest.mark.sampled(2)
 def test_the_model_and_the_optimizer_go_on_as_if_it_had_not_run(dtypes):
@@ -81,6 +82,7 @@ def test_neither_the_offset_of_the_loss_nor_its_scale_matters(scale, offset):
     assert (curve.suggestion, len(curve.rates)) == (plain.suggestion, len(plain.rates))
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.filterwarnings("ignore:.*ran out")
 def test_data_of_unknown_length():
     batches = list(zip(*(np.split(part, 4) for part in small_data(128)), strict=True))

@@ -38,6 +38,7 @@ def _scaled_step(optimizer, gradients, variables):
         v.assign(value)
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 def test_a_skipped_step_changes_only_the_counts(bad, scaling, lowering):
     variables = [variable([1, 2]), variable([3])]

@@ -73,6 +73,7 @@ def _centred(w, gradients):
     return w
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 def test_a_rule_with_every_kind_of_slot_passes_the_check():
     ox.testing.check_optimizer(Centred, _centred)
     assert Centred(0.2, 0.3, 0.4).get_config().items() >= {"pull": 0.3, "weight_decay": 0.4, "start": 0.25}.items()

@@ -48,6 +48,7 @@ def _assert_resumes(folder, make, crashes, callbacks=lambda model: [], data=dict
     return model
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 def test_within_an_epoch_with_lora_dropout_and_callbacks_that_have_state(tmp_path):
     def callbacks(model):
         return [
@@ -111,6 +112,7 @@ CASES = {
 }
 
 
+@pytest.mark.exhaustive("tensorflow")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.sampled(3)
 def test_it_resumes_bit_for_bit(case, tmp_path):
@@ -306,6 +308,7 @@ def test_kills_at_random_moments_and_a_request_to_end(tmp_path):
     assert not list(folder.glob("*.partial"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.only("torch")
 @needs_processes

@@ -37,6 +37,7 @@ def _said(caught):
     return [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("make", TRACKED.values(), ids=TRACKED)
 @pytest.mark.sampled(4)
 def test_the_norms_are_numpys_and_the_step_is_the_same(make, lowering):

@@ -43,6 +43,7 @@ def _assert_replicas_agree(variables):
     assert_same_bits(*([v.values[i].numpy() for v in mirrored] for i in (0, 1)))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("which", "in_graph", "lowering"),
     [
@@ -312,6 +313,7 @@ def test_a_backup_removes_what_a_killed_one_left(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch-1.weights.h5", "unfinished-business"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_soap(shard_state, strategy):
     def trained():

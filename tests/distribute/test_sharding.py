@@ -82,6 +82,7 @@ def test_on_one_device_it_is_as_if_it_were_off():
         optimizer.shard_state = False
 
 
+@pytest.mark.exhaustive
 @pytest.mark.only("tensorflow")
 def test_under_mirrored_strategy(tmp_path):
     code = """
@@ -113,6 +114,7 @@ def test_under_mirrored_strategy(tmp_path):
     assert "native-cpu" in output
 
 
+@pytest.mark.exhaustive
 @pytest.mark.only("jax")
 def test_under_data_parallel_on_four_devices(tmp_path):
     code = """

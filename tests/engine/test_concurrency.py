@@ -56,6 +56,7 @@ def test_two_optimizers_over_shared_variables_lose_nothing(traced, lowering):
         assert {state["iterations"], *(v["counts"]["updates"] for v in state["variables"])} == {2 * STEPS}
 
 
+@pytest.mark.exhaustive("tensorflow")
 @pytest.mark.only("tensorflow", "torch")
 @pytest.mark.slow
 @needs_fork
@@ -79,6 +80,7 @@ def test_after_a_fork_it_steps_though_the_thread_pool_and_a_lock_holder_are_gone
     assert run_python(code, KERAS_OPTX_LOWERING="native") == "native-cpu -2.0\n0 -1.0\n"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.only("torch")
 @pytest.mark.slow
 def test_a_spawned_process_goes_on_with_a_pickled_optimizer(tmp_path):

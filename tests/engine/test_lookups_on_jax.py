@@ -55,6 +55,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(24))
 def test_transformations_nested_at_random(seed):
     random = np.random.default_rng(seed)

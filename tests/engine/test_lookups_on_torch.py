@@ -217,6 +217,7 @@ def test_two_processes_exchange_rows_and_then_train_with_a_stock_optimizer(tmp_p
     _on_two_processes(code, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @needs_processes
 def test_two_processes_that_use_different_variables_at_random(tmp_path):
@@ -250,6 +251,7 @@ def test_two_processes_that_use_different_variables_at_random(tmp_path):
     _on_two_processes(code, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @needs_processes
 def test_two_processes_with_code_of_ones_own(tmp_path):

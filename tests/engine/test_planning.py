@@ -51,6 +51,7 @@ def test_a_plan_that_is_used_again_reads_todays_values(lowering):
     assert_close([w], [[-5 - 0.5 * (1 - 10)]])
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize(
     "make",
     [

@@ -78,6 +78,7 @@ def test_a_step_uses_the_current_stream_and_never_waits(native):
     assert (w.numpy() == -1).all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_four_processes_on_an_empty_cache_build_once(tmp_path):
     processes = [Process(TRAIN, KERAS_OPTX_CACHE=tmp_path, KERAS_OPTX_LOWERING="auto") for _ in range(4)]

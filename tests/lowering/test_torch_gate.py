@@ -145,6 +145,7 @@ LORA = """
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU or KERAS_VERSION < (3, 16), reason="It needs Keras's ModelParallel, on a CPU.")
 def test_lora_on_a_kernel_that_two_processes_share(tmp_path):

@@ -69,6 +69,7 @@ def test_no_variable_is_copied_and_few_gradients_are_held(make, native):
     assert ON_GPU or scratch < (4.5 if make is chain else 6.5) * KERNEL_BYTES
 
 
+@pytest.mark.exhaustive
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "make",

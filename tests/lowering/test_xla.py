@@ -244,6 +244,7 @@ def test_an_eager_step_writes_slots_in_place_and_spares_what_others_hold(lowerin
     assert_close([slot], [np.full(1 << 16, 1.9375)])
 
 
+@pytest.mark.exhaustive
 @on_jax
 @on_a_cpu
 def test_the_persistent_cache_serves_a_second_process(tmp_path):

@@ -143,6 +143,7 @@ def test_loaded_weights_have_their_average_before_any_step(kind, tmp_path):
             assert_same_bits(snapshot(loaded.weights), snapshot(model.weights))
 
 
+@pytest.mark.exhaustive("tensorflow")
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("kind", ["ema", "schedule-free"])
 @pytest.mark.sampled(2)

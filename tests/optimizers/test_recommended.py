@@ -23,6 +23,7 @@ def _trained(model, optimizer, epochs, **arguments):
     return model.fit(ids, (ids * 4) % 9, 16, epochs, verbose=0, shuffle=False, **arguments).history["loss"]
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 def test_it_beats_adam_and_resumes_from_a_file(tmp_path):
     model, stock = _tagger(), _tagger()
     optimizer = ox.recommended(model, np.int64(40))

@@ -141,6 +141,7 @@ def rules_of(model):
     return [model.optimizer.describe_rule(v).rpartition(" as ")[2] for v in model.weights if len(v.shape) > 1]
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("way", ["load_model", "unbuilt", "trained", "set_weights"])
 @pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="An older Keras cannot read the layers of the file.")
 @pytest.mark.filterwarnings("error:.*(Skipping|afresh)")

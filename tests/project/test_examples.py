@@ -27,6 +27,7 @@ def test_fine_tuning():
     assert head_alone < 0.95 < unfrozen
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.slow
 def test_embeddings():
     first, _, *lines = _run("embeddings.py", "--ratings=12000", "--epochs=2").splitlines()
@@ -44,11 +45,13 @@ def test_guarded_training(tmp_path):
     assert (tmp_path / "plot.png").stat().st_size > 10_000
 
 
+@pytest.mark.exhaustive
 @pytest.mark.only("tensorflow")
 def test_actor_critic():
     assert _last_number(_run("actor_critic.py")) > 100  # Random play lasts 22.
 
 
+@pytest.mark.exhaustive
 @pytest.mark.only("tensorflow")
 def test_own_rule():
     output = _run("own_rule.py")

@@ -115,6 +115,7 @@ def _with_a_table(optimizer, **arguments):
     return model
 
 
+@pytest.mark.exhaustive("tensorflow")
 @pytest.mark.parametrize("name", [name for name in GROUPS if not name.endswith(NEEDED)])
 def test_training_does_without(name, monkeypatch):
     _take_away(GROUPS[name], monkeypatch)

@@ -43,6 +43,7 @@ def test_the_written_signatures_are_up_to_date():
     run_script(ROOT / "tools" / "signatures.py", "--check")
 
 
+@pytest.mark.exhaustive
 def test_jedi_shows_the_parameters_in_their_order():
     project, environment = jedi.Project(ROOT), jedi.InterpreterEnvironment()
     for name, cls in CLASSES.items():

@@ -246,6 +246,7 @@ def _live(seed, folder):
     return snapshot(model.weights)
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.sampled(8)
 def test_saving_and_loading_changes_nothing_in_a_models_life(seed, tmp_path):

@@ -99,6 +99,7 @@ def _by_checkpoint(model, twin, folder):
     tf.train.Checkpoint(model=twin, optimizer=twin.optimizer).read(path)
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("load", [_by_weights, _by_hand, _without_positions, _by_checkpoint])
 def test_a_layer_that_is_frozen_after_loading_waits_with_its_state(load, tmp_path):
     if load is _by_checkpoint and BACKEND != "tensorflow":

@@ -80,6 +80,7 @@ def resume_in_every_way(folder):
     return {name: everything(model) for name, model in models.items()}
 
 
+@pytest.mark.exhaustive("jax")
 @pytest.mark.slow
 def test_every_format_resumes_bit_for_bit_in_a_fresh_process(tmp_path):
     model = first_epoch(elaborate_model())

@@ -225,6 +225,7 @@ class Crash(keras.callbacks.Callback):
             raise InterruptedError
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("group", [{}, {"lr_multiplier": 0.5}], ids=str)
 @pytest.mark.sampled(3)
 def test_a_backup_made_after_unfreezing(group, scaling, tmp_path):

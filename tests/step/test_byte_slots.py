@@ -284,6 +284,7 @@ def _by_checkpoint(source, target, folder):
     tf.train.Checkpoint(optimizer=target.optimizer).read(path)
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize(
     "move", [_by_file, _by_dictionary, pytest.param(_by_checkpoint, marks=pytest.mark.only("tensorflow"))]
 )

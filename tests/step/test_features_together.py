@@ -55,6 +55,7 @@ def trained(name, arguments, starts, steps):
     return variables
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("seed", range(len(NAMES)))
 @pytest.mark.sampled(16)
 def test_a_skipped_variable_never_changes_a_healthy_one(seed, lowering):

@@ -132,6 +132,7 @@ def test_a_table_of_more_than_two_billion_elements():
     assert output.splitlines() == [f"[[0.0, 0.0], [{w}, {w}]] [0.0, 0.0]" for w in (-1.0, -2.0)]
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.sampled(3)
 def test_sparse_equals_dense_over_random_rules_shapes_and_duplicates(seed, lowering):
@@ -195,6 +196,7 @@ def _embedding_model():
 IDS = np.random.default_rng(0).integers(0, 12, (20, 3))
 
 
+@pytest.mark.exhaustive
 @on_tensorflow
 @pytest.mark.parametrize("steps", [None, 2])
 def test_lazy_fit_is_the_same_with_and_without_xla(steps):
