@@ -117,4 +117,4 @@ class Entry:
         if not backend.updates_rows_of_shards and math.prod(self.shards) > 1:
             return "it is split among processes"
         spans_rows = any(spec.dtype == codes.SCALES and len(self.shape_of(spec)) == 1 for spec in self.needs.slots)
-        return "its one-byte slots share their scales among rows" if spans_rows else None
+        return "its 8-bit slots share their scales among rows" if spans_rows else None
