@@ -15,7 +15,7 @@ from local_cluster import isolating_command
 
 import keras_optx as ox
 
-pytestmark = pytest.mark.only("tensorflow")
+pytestmark = [pytest.mark.only("tensorflow"), pytest.mark.exhaustive]  # Starting a cluster takes most of a minute.
 
 
 def _run(scenario, folder):
@@ -57,7 +57,6 @@ def _assert_matches(outcome, model):
     assert [v["counts"] for v in outcome["state"]["variables"]] == [v["counts"] for v in expected["state"]["variables"]]
 
 
-@pytest.mark.exhaustive
 def test_clips_accumulation_and_loss_scaling_on_two_workers(workers):
     assert (
         workers("numbers")
@@ -96,7 +95,6 @@ def test_what_would_hang_or_diverge_on_several_workers_is_refused(workers):
     assert ["Use `RemoteEmbedding`" in error for error in workers("sharded")] == [True, True]
 
 
-@pytest.mark.exhaustive
 def test_a_hybrid_run_names_the_task_that_died_and_resumes(tmp_path):
     reports = _run("hybrid_crashes", tmp_path)
     (codes,) = reports("codes")
@@ -110,7 +108,6 @@ def test_a_hybrid_run_names_the_task_that_died_and_resumes(tmp_path):
     _assert_matches(reports("resumed")[0], model)
 
 
-@pytest.mark.exhaustive
 def test_parameter_servers_match_one_device_and_resume(servers):
     model = recommender.model(ox.distribute.ShardedEmbedding, recommender.optimizer(), shards=2)
     recommender.fit(model)

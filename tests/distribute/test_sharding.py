@@ -147,6 +147,7 @@ def _on_two_processes(code, folder):
     return on_two_processes("\n    import test_sharding as t" + code, folder)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.only("torch")
 @pytest.mark.slow
 @needs_processes

@@ -133,6 +133,7 @@ def test_a_negative_index_counts_from_the_end():
     assert_close(models[0].weights, snapshot(models[1].weights))
 
 
+@pytest.mark.exhaustive("tensorflow")
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

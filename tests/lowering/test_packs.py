@@ -77,6 +77,7 @@ RUN_THE_SAVED_STEP = """
 """
 
 
+@pytest.mark.exhaustive
 def test_a_step_that_was_traced_with_a_pack_is_saved(native, tmp_path):
     save_a_step(tmp_path)
     assert run_python(RUN_THE_SAVED_STEP, tmp_path) == "1.5 1.75 -4.25\n"

@@ -46,6 +46,7 @@ def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, l
             assert_close(variables, reference.weights)
 
 
+@pytest.mark.exhaustive("tensorflow")
 @pytest.mark.parametrize("case", table.GUARDED, ids=str)
 @pytest.mark.sampled(3)
 def test_guards_match_the_formula(case, lowering):

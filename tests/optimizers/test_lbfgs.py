@@ -203,6 +203,7 @@ def test_what_has_no_meaning_is_refused_with_the_reason():
         optimizer.build([variable([1])])
 
 
+@pytest.mark.exhaustive("tensorflow")
 def test_fit_takes_callbacks_validation_and_metrics_and_says_why_it_stopped(capsys):
     (x, y), model, optimizer = small_data(), small_model(), ox.LBFGS()
     model.compile(optimizer, "mse", metrics=["mae"])

@@ -109,7 +109,7 @@ def test_check_passes_right_steps_and_fails_on_a_wrong_or_a_broken_one():
     assert process.returncode == 1
 
 
-@pytest.mark.exhaustive("jax")
+@pytest.mark.exhaustive
 @pytest.mark.only("jax", "torch")
 @pytest.mark.slow
 def test_tensorflow_need_not_be_installed():
