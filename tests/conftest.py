@@ -31,7 +31,8 @@ from keras_optx.lowering.rows import SparseGradient
 
 def pytest_addoption(parser):
     parser.addoption("--every", type=int, default=1, help="run only every n-th test")
-    parser.addoption("--exhaustive", action="store_true", help="run every case of a sampled test on every lowering")
+    parser.addoption("--brief", action="store_true", help="leave out the tests that are marked `exhaustive`")
+    parser.addoption("--exhaustive", action="store_true", help="undo --brief, and run every case of a sampled test")
 
 
 _TURNS = {("tensorflow", "native"): 0, ("jax", "portable"): 1, ("jax", "native"): 2, ("tensorflow", "portable"): 3}
@@ -62,7 +63,7 @@ def _takes_too_long(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    left_out = {*_sampled_out(items), *filter(_takes_too_long, items)}
+    left_out = {*_sampled_out(items), *filter(_takes_too_long, items if config.getoption("brief") else ())}
     left_out = set() if config.getoption("exhaustive") else left_out
 
     def applies(item):

@@ -282,6 +282,7 @@ _TRAINING = f"""
 """
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.once
 def test_kills_at_random_moments_and_a_request_to_end(tmp_path):

@@ -86,6 +86,7 @@ def test_a_bad_row_is_dropped(lazy, jitted_apply):
 
 @on_tensorflow
 @on_a_cpu
+@pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_decompositions_under_jit_compile_are_ours(dtype, native):

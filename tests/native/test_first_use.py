@@ -66,6 +66,7 @@ def test_after_a_crash_training_goes_on_and_loads_no_native_code(untried, monkey
         assert (optimizer.lowering, w.numpy()) == ("plain", -1)
 
 
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_once_it_has_passed_in_a_real_child_the_step_is_native_and_silent():
     code = """

@@ -61,6 +61,7 @@ def test_own_rule():
 
 @pytest.mark.only("tensorflow")
 @pytest.mark.parametrize("name", ["all_reduce.py", "hybrid.py", "parameter_servers.py"])
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_distributed(name):
     assert _last_number(_run(name)) > 0.9
