@@ -247,11 +247,8 @@ class Roster:
         for entry, own in zip(entries, needs, strict=True):
             if isinstance(entry.variable, Remote):
                 _check_remote(entry, own)
-            if entry.is_complex and not own.is_elementwise:
-                raise NotImplementedError(
-                    f"Variable '{entry.name}' is complex, so it needs an optimizer and guards that treat each weight "
-                    "by itself, as Adam does. These work on whole tensors."
-                )
+            if entry.is_complex:
+                _check_elementwise(own, f"Variable '{entry.name}' is complex")
             _check_shapes(entry, own)
         if are_new and self._settings["shard_state"]:
             sharing.share_out(entries, needs, self._store.entries.values())
@@ -303,10 +300,14 @@ def _check_remote(entry: Entry, needs: Needs) -> None:
             f"Table '{entry.name}' is on servers, so it can have no weight average and no constraint. "
             "Give it a group with `use_ema=False`."
         )
+    _check_elementwise(needs, f"Table '{entry.name}' is on servers")
+
+
+def _check_elementwise(needs: Needs, reason: str) -> None:
     if not needs.is_elementwise:
         raise NotImplementedError(
-            f"Table '{entry.name}' is on servers, so it needs an optimizer and guards that treat each weight by "
-            "itself, as Adam does. These work on whole tensors."
+            f"{reason}, so it cannot have an optimizer or a guard that computes with the whole tensor at once, as Muon "
+            "does. Train it with one that treats each weight by itself, such as Adam."
         )
 
 
