@@ -313,6 +313,10 @@ class Backend(Placement, abc.ABC):
     def set_random_state(self, state: Any) -> None:
         """Takes what `random_state` gave."""
 
+    def tracing_with_seed(self, seed: int | None) -> AbstractContextManager[int]:
+        """Functions that are traced meanwhile draw by that seed; by default the global one, or else a new one."""
+        raise NotImplementedError
+
     def buffers(self, model: keras.Model) -> list[Tensor]:
         """Those of the framework's own modules within the model."""
         return []

@@ -9,6 +9,7 @@ from unittest import mock
 
 import keras
 
+from keras_optx.backends import backend
 from keras_optx.backends.keras_internals import FOR_RESUMING
 
 
@@ -29,6 +30,21 @@ class TrainingData:
         if (dataset := getattr(self.epochs, "_distributed_dataset", None)) is not None:
             with contextlib.suppress(RuntimeError, ValueError):  # A model with a step of its own may have no `call`.
                 model._symbolic_build(data_batch=dataset.element_spec)
+
+    def fix_order(self, seed: int | None) -> int | None:
+        """Returns the seed that gives the same order again, if that takes one.
+
+        Before 3.16, Keras shuffles arrays on TensorFlow with its global seed, and there may be none.
+        """
+        epochs, adapter = self.epochs, self.epochs.data_adapter
+        counts_epochs = hasattr(adapter, "_epoch")  # And then shuffles by that count.
+        if not hasattr(epochs, "_distributed_dataset") or not getattr(adapter, "_shuffle", False) or counts_epochs:
+            return None
+        epochs._distributed_dataset = None  # It holds a copy of the arrays.
+        with backend.tracing_with_seed(seed) as seed:
+            dataset = adapter.get_tf_dataset()
+        epochs._distributed_dataset = epochs._distribute_strategy.experimental_distribute_dataset(dataset)
+        return seed
 
     def pass_epochs(self, count: int) -> None:
         """An epoch that starts the data anew is only begun, since that is when its order is drawn."""

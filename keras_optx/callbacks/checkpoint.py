@@ -147,6 +147,7 @@ class _Run:
         self._epochs: int | None = None
         self._resumed: Any = None
         self._random_at_epoch: Any = None
+        self._order_seed: int | None = None
         self._is_due = self._is_cut_short = self._is_checked = False
 
     def begin(self, epochs: int | None) -> None:
@@ -164,6 +165,8 @@ class _Run:
                     "another `folder`."
                 ) from None
             self._resume(saved)
+        else:
+            self._order_seed = self.data.fix_order(None)
         if self._resumed is None:
             self.files.close()
         self.folder.set_aside_newer()
@@ -171,6 +174,7 @@ class _Run:
 
     def _resume(self, saved: Any) -> None:
         self._position = position = _Position(**saved["position"])
+        self._order_seed = self.data.fix_order(saved.get("order_seed"))
         self._restore(saved)
         stoppers = (c for c in self.fit.callbacks if isinstance(c, keras.callbacks.EarlyStopping))
         has_stopped = any(stopper.stopped_epoch and stopper.wait >= stopper.patience for stopper in stoppers)
@@ -239,6 +243,7 @@ class _Run:
                 "callbacks": self._callbacks.take(),
                 "random": snapshot.random_states(),
                 "random_at_epoch": self._random_at_epoch,
+                "order_seed": self._order_seed,
             }
             with keras_internals.strategy_scope(model):
                 self.folder.save({**run, "model": self.state.take()})

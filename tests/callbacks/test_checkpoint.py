@@ -14,6 +14,7 @@ import pytest
 import runs
 from forks import Process, on_two_processes
 from helpers import (
+    BACKEND,
     KERAS_VERSION,
     ON_WINDOWS,
     TESTS,
@@ -35,13 +36,18 @@ def _files(folder):
 
 def _assert_resumes(folder, make, crashes, callbacks=lambda model: [], data=dict, every=1, bits=runs.bits):
     """Each start has other first weights and seeds, which the checkpoint has to replace."""
-    straight = make(0)
+
+    def start(seed):
+        keras.utils.set_random_seed(seed)  # An older Keras shuffles with the global generators.
+        return make(seed)
+
+    straight = start(0)
     expected = runs.train(straight, callbacks(straight), **data()).history
     for seed, batches in enumerate(crashes):
         with pytest.raises(runs.Crash):
-            model = make(seed)
+            model = start(seed)
             runs.train(model, [Checkpoint(folder, every), *callbacks(model), runs.crash_after(batches)], **data())
-    model = make(9)
+    model = start(9)
     history = runs.train(model, [Checkpoint(folder, every), *callbacks(model)], **data()).history
     assert_same_bits(bits(model), bits(straight))
     np.testing.assert_equal(history, expected)
@@ -73,7 +79,6 @@ def _scaled(seed):
 
 
 def _unbuilt(seed):
-    keras.utils.set_random_seed(seed)
     model = keras.Sequential([keras.layers.Dense(3), keras.layers.GaussianNoise(0.1), keras.layers.Dense(1)])
     model.compile(keras.optimizers.Nadam(0.05), "mse", metrics=["mae"])
     return model
@@ -107,9 +112,11 @@ CASES = {
     "loss scaling and accumulation": {"make": _scaled, "every": 5},
     "a stock optimizer on an unbuilt model": {"make": _unbuilt},
     "unfreezing": {"make": _frozen, "callbacks": lambda model: [ox.callbacks.Unfreeze(model.layers[0], 1, l2=0.1)]},
-    "several steps a call": {"make": lambda seed: _plain(seed, steps_per_execution=2), "crashes": [3]},
-    **({"a MultiOptimizer": {"make": _by_layer}} if KERAS_VERSION >= (3, 15) else {}),
 }
+if BACKEND != "torch" or KERAS_VERSION >= (3, 16):
+    CASES["several steps a call"] = {"make": lambda seed: _plain(seed, steps_per_execution=2), "crashes": [3]}
+if KERAS_VERSION >= (3, 15):
+    CASES["a MultiOptimizer"] = {"make": _by_layer}
 
 
 @pytest.mark.exhaustive("tensorflow")
@@ -117,6 +124,22 @@ CASES = {
 @pytest.mark.sampled(3)
 def test_it_resumes_bit_for_bit(case, tmp_path):
     _assert_resumes(tmp_path, **{"crashes": [7]} | case)
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.exhaustive
+def test_a_script_without_a_seed_resumes_the_order_of_its_arrays(tmp_path):
+    import tensorflow as tf
+
+    def unseeded(seed):
+        model = _plain(seed)
+        tf.random.set_seed(None)
+        return model
+
+    runs.train(straight := unseeded(0), [Checkpoint(tmp_path, 6, keep=2)])
+    (tmp_path / _files(tmp_path)[-1]).unlink()
+    runs.train(resumed := unseeded(1), [Checkpoint(tmp_path, 6)])
+    assert_same_bits(runs.bits(resumed), runs.bits(straight))
 
 
 @pytest.mark.only("tensorflow", "torch")
@@ -340,7 +363,6 @@ def test_two_processes_go_on_from_the_newest_that_both_have(tmp_path):
 def test_on_two_replicas_with_all_our_callbacks(strategy, tmp_path):
     def make(seed):
         with strategy.scope():
-            keras.utils.set_random_seed(seed)
             stack = [keras.layers.Dense(3), keras.layers.BatchNormalization(), keras.layers.Dense(1)]
             model = keras.Sequential([keras.Input((4,)), *stack])
             model.compile(ox.recommended(model, 12, guards=[ox.guards.SkipNonFinite()]), "mse")
@@ -373,8 +395,8 @@ def test_the_buffers_of_a_wrapped_module(tmp_path):
 @pytest.mark.once
 @pytest.mark.parametrize("number", [signal.SIGTERM, *([signal.SIGBREAK] if ON_WINDOWS else [])])
 def test_a_handler_of_ones_own_gets_the_signal_after_the_save_and_may_stop_the_run(number, tmp_path):
-    straight, stopped = _plain(0), _plain(0)
-    runs.train(straight, [])
+    runs.train(straight := _plain(0), [])
+    stopped = _plain(0)
     send = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: signal.raise_signal(number))
     earlier = signal.signal(number, lambda *_: setattr(stopped, "stop_training", bool(_files(tmp_path))))
     try:

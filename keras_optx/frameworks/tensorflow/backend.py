@@ -3,10 +3,12 @@
 import contextlib
 import gc
 import re
+import secrets
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -286,6 +288,14 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
         """A function whose first trace has failed would do nothing from then on."""
         if isinstance(error, ValueError | TypeError | RuntimeError):
             model.train_function = None
+
+    @contextlib.contextmanager
+    def tracing_with_seed(self, seed: int | None) -> Iterator[int]:
+        context = internals.FOR_SEEDS.context  # `tf.random.set_seed` would also start the eager sequence again.
+        seed = context.global_seed() if seed is None else seed
+        seed = secrets.randbits(31) if seed is None else int(seed)
+        with mock.patch.object(context, "global_seed", lambda: seed):
+            yield seed
 
     def is_cpu_only(self) -> bool:
         return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())

@@ -48,6 +48,9 @@ FOR_STRATEGIES = PrivateParts(
     PerReplica=f"{_PYTHON}.distribute.values:PerReplica",
     create_variable=f"{_PYTHON}.ops.resource_variable_ops:default_variable_creator_v2",
 )
+FOR_SEEDS = PrivateParts(
+    "resuming shuffled arrays", f"{_PYTHON}.eager.context:global_seed", context=f"{_PYTHON}.eager:context"
+)
 FOR_CHECKPOINTS = PrivateParts(
     "`tf.train.Checkpoint`",
     *(
