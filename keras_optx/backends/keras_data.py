@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -24,6 +24,11 @@ class TrainingData:
     @property
     def batches_per_epoch(self) -> int | None:
         return self.epochs.num_batches
+
+    @property
+    def starts_anew(self) -> bool:
+        """Whether the next epoch begins a pass over the data. With `steps_per_epoch`, one pass may take several."""
+        return not self.epochs.steps_per_epoch or self.epochs._current_iterator is None or not self.epochs._steps_seen
 
     def build(self, model: keras.Model) -> None:
         """Builds it and its metrics where Keras would wait for the first step. No batch is used up."""
@@ -56,13 +61,14 @@ class TrainingData:
                     if is_read or step == 0:
                         self._draw(batches)
 
-    def pass_batches(self, count: int) -> bool:
-        """Has the next epoch start after that many. Returns whether it has any more."""
+    def pass_batches(self, count: int, then: Callable[[], None]) -> bool:
+        """Has the next epoch start after that many. Returns whether it has any more, and may read one after `then`."""
         epochs, rest = self.epochs, None
         steps = epochs._enumerate_iterator()
         with _quietly(epochs):
             for *_, batches in itertools.islice(steps, -(-count // epochs.steps_per_execution)):
                 self._draw(batches)
+            then()
             rest = _unless_empty(steps) if keras.backend.backend() == "jax" else steps
         if rest is not None:
             epochs._enumerate_iterator = lambda: (vars(epochs).pop("_enumerate_iterator"), rest)[1]

@@ -147,6 +147,7 @@ class _Run:
         self._epochs: int | None = None
         self._resumed: Any = None
         self._random_at_epoch: Any = None
+        self._start_of_pass: dict[str, Any] = {}  # Its epoch, and the generators that then drew the data's order.
         self._order_seed: int | None = None
         self._is_due = self._is_cut_short = self._is_checked = False
 
@@ -181,23 +182,32 @@ class _Run:
         if self._epochs is not None and (has_stopped or position.epoch >= self._epochs):
             keras_internals.resume_at(self.fit.model, self._epochs)
             return warnings.warn("The run in the checkpoint had ended, so `fit` only loads it.", stacklevel=2)
-        self.data.pass_epochs(position.epoch - self.fit.initial_epoch)
+        self._find_place_in_data(saved)
+        keras_internals.resume_at(self.fit.model, position.epoch)
+
+    def _find_place_in_data(self, saved: Any) -> None:
+        position, first = self._position, self.fit.initial_epoch
+        start = archive.loaded(saved.get("start_of_pass")) or {"epoch": first, "random": snapshot.random_states()}
+        self._start_of_pass, before_pass = start, max(start["epoch"] - first, 0)
+        self.data.pass_epochs(before_pass)
+        snapshot.set_random_states(start["random"])
+        self.data.pass_epochs(position.epoch - first - before_pass)
         lengths = {position.batches_per_epoch, self.data.batches_per_epoch} - {None}
-        if position.epoch < self.fit.initial_epoch or (position.batch and len(lengths) > 1):
+        if position.epoch < first or (position.batch and len(lengths) > 1):
             warnings.warn(
                 "The checkpoint was saved with another `initial_epoch` or another number of batches in an epoch, so "
                 "the run goes on from the start of an epoch.",
                 stacklevel=2,
             )
-            position.epoch, position.batch = max(position.epoch, self.fit.initial_epoch), 0
+            position.epoch, position.batch = max(position.epoch, first), 0
         if position.batch:
             snapshot.set_random_states(saved["random_at_epoch"])
-            if self.data.pass_batches(position.batch):
-                self._resumed, self._random_at_epoch = saved, archive.loaded(saved["random_at_epoch"])
-            else:
-                position.epoch, position.batch = position.epoch + 1, 0
+            if self.data.pass_batches(position.batch, then=lambda: snapshot.set_random_states(saved["random"])):
+                self._resumed = {**saved, "random": snapshot.random_states()}
+                self._random_at_epoch = archive.loaded(saved["random_at_epoch"])
+                return
+            position.epoch, position.batch = position.epoch + 1, 0
         snapshot.set_random_states(saved["random"])
-        keras_internals.resume_at(self.fit.model, position.epoch)
 
     def _restore(self, saved: Any) -> None:
         with keras_internals.strategy_scope(self.fit.model):
@@ -207,6 +217,8 @@ class _Run:
     def begin_epoch(self, epoch: int) -> None:
         if self._resumed is None:
             self._position.epoch, self._position.batch, self._random_at_epoch = epoch, 0, snapshot.random_states()
+            if self.data.starts_anew:
+                self._start_of_pass = {"epoch": epoch, "random": self._random_at_epoch}
             return
         # The saved state already holds what the other callbacks have just done again, and Keras has reset the metrics.
         self._restore(self._resumed)
@@ -243,6 +255,7 @@ class _Run:
                 "callbacks": self._callbacks.take(),
                 "random": snapshot.random_states(),
                 "random_at_epoch": self._random_at_epoch,
+                "start_of_pass": self._start_of_pass,
                 "order_seed": self._order_seed,
             }
             with keras_internals.strategy_scope(model):

@@ -108,3 +108,15 @@ def endless_source():
     random = np.random.default_rng(0)
     while True:
         yield x[rows := random.integers(24, size=6)], y[rows]
+
+
+def noisy_source():
+    """With the global generator, as augmentation often is. TensorFlow reads ahead on a thread, and so gets no noise."""
+    x, y = small_data(6)
+    while True:
+        yield x + (np.random.normal(size=x.shape).astype("float32") if BACKEND != "tensorflow" else 0), y
+
+
+def source_of_global_order():
+    """Arguments of `fit`, for four batches that the global generators shuffle. Before 3.16, they shuffle arrays."""
+    return {"x": shuffled_source()} if BACKEND == "torch" else dict(zip("xy", small_data(), strict=True), batch_size=6)

@@ -108,6 +108,11 @@ def _plain(seed, **compiled):
 CASES = {
     "shuffled data": {"make": _plain, "data": lambda: {"x": runs.shuffled_source()}, "crashes": [6, 3]},
     "an endless stream": {"make": _plain, "data": lambda: {"x": runs.endless_source(), "steps_per_epoch": 4}},
+    "data that draws from NumPy": {"make": _plain, "data": lambda: {"x": runs.noisy_source(), "steps_per_epoch": 4}},
+    "a pass over several epochs": {
+        "make": _plain,
+        "data": lambda: {**runs.source_of_global_order(), "steps_per_epoch": 2, "epochs": 5},
+    },
     "each epoch": {"make": _plain, "every": None},
     "loss scaling and accumulation": {"make": _scaled, "every": 5},
     "a stock optimizer on an unbuilt model": {"make": _unbuilt},
