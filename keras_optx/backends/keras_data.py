@@ -28,7 +28,24 @@ class TrainingData:
     @property
     def starts_anew(self) -> bool:
         """Whether the next epoch begins a pass over the data. With `steps_per_epoch`, one pass may take several."""
-        return not self.epochs.steps_per_epoch or self.epochs._current_iterator is None or not self.epochs._steps_seen
+        return not self.has_iterator or not self.epochs._steps_seen
+
+    @property
+    def has_iterator(self) -> bool:
+        """Whether the next epoch reads from one that Keras has already made."""
+        return bool(self.epochs.steps_per_epoch) and self.epochs._current_iterator is not None
+
+    @property
+    def generators(self) -> list[Any]:
+        """Those that a PyTorch `DataLoader` or its sampler was given."""
+        loader = getattr(self.epochs.data_adapter, "_dataloader", None)
+        samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+        given = (getattr(owner, "generator", None) for owner in (loader, *samplers))
+        return list(dict.fromkeys(generator for generator in given if hasattr(generator, "initial_seed")))
+
+    def before_each_iterator(self, action: Callable[[], None]) -> None:
+        make = self.epochs._get_iterator
+        self.epochs._get_iterator = lambda: (action(), make())[1]
 
     def build(self, model: keras.Model) -> None:
         """Builds it and its metrics where Keras would wait for the first step. No batch is used up."""
@@ -112,3 +129,5 @@ def of_next_fit() -> Iterator[TrainingData]:
     finally:
         if cls.__init__ is create:
             cls.__init__ = original
+        else:
+            vars(data.epochs).pop("_get_iterator", None)  # A cycle would keep the data and its workers alive.

@@ -27,8 +27,10 @@ FOR_FILES = PrivateParts("Keras's files", *(f"keras.src.saving.saving_lib:_{verb
 FOR_FIT_ON_JAX = PrivateParts("`fit`", "keras:Model._get_jax_state")
 FOR_RESUMING = PrivateParts(
     "`Checkpoint`",
-    *(f"keras.src.trainers.epoch_iterator:EpochIterator._{n}" for n in ("enumerate_iterator", "interrupted_warning")),
-    "keras.src.trainers.epoch_iterator:EpochIterator.catch_stop_iteration",
+    *(
+        f"keras.src.trainers.epoch_iterator:EpochIterator.{name}"
+        for name in ("_enumerate_iterator", "_get_iterator", "_interrupted_warning", "catch_stop_iteration")
+    ),
     "keras:Model._symbolic_build",
     iterator="keras.src.trainers.epoch_iterator:EpochIterator",
     global_attribute="keras.src.backend.common.global_state:get_global_attribute",

@@ -17,7 +17,7 @@ from keras_optx.backends import keras_data, keras_internals
 from keras_optx.callbacks import snapshot
 from keras_optx.callbacks.base import Callback, Fit, Logs, Place
 from keras_optx.callbacks.folder import Folder
-from keras_optx.saving import archive
+from keras_optx.callbacks.order import Order
 from keras_optx.settings.hyperparameters import check_integer
 
 
@@ -146,9 +146,6 @@ class _Run:
         self._position = _Position()
         self._epochs: int | None = None
         self._resumed: Any = None
-        self._random_at_epoch: Any = None
-        self._start_of_pass: dict[str, Any] = {}  # Its epoch, and the generators that then drew the data's order.
-        self._order_seed: int | None = None
         self._is_due = self._is_cut_short = self._is_checked = False
 
     def begin(self, epochs: int | None) -> None:
@@ -167,7 +164,7 @@ class _Run:
                 ) from None
             self._resume(saved)
         else:
-            self._order_seed = self.data.fix_order(None)
+            self._order = Order(self.data, {})
         if self._resumed is None:
             self.files.close()
         self.folder.set_aside_newer()
@@ -175,7 +172,7 @@ class _Run:
 
     def _resume(self, saved: Any) -> None:
         self._position = position = _Position(**saved["position"])
-        self._order_seed = self.data.fix_order(saved.get("order_seed"))
+        self._order = Order(self.data, saved)
         self._restore(saved)
         stoppers = (c for c in self.fit.callbacks if isinstance(c, keras.callbacks.EarlyStopping))
         has_stopped = any(stopper.stopped_epoch and stopper.wait >= stopper.patience for stopper in stoppers)
@@ -187,11 +184,7 @@ class _Run:
 
     def _find_place_in_data(self, saved: Any) -> None:
         position, first = self._position, self.fit.initial_epoch
-        start = archive.loaded(saved.get("start_of_pass")) or {"epoch": first, "random": snapshot.random_states()}
-        self._start_of_pass, before_pass = start, max(start["epoch"] - first, 0)
-        self.data.pass_epochs(before_pass)
-        snapshot.set_random_states(start["random"])
-        self.data.pass_epochs(position.epoch - first - before_pass)
+        self._order.pass_epochs(first, position.epoch)
         lengths = {position.batches_per_epoch, self.data.batches_per_epoch} - {None}
         if position.epoch < first or (position.batch and len(lengths) > 1):
             warnings.warn(
@@ -200,14 +193,11 @@ class _Run:
                 stacklevel=2,
             )
             position.epoch, position.batch = max(position.epoch, first), 0
-        if position.batch:
-            snapshot.set_random_states(saved["random_at_epoch"])
-            if self.data.pass_batches(position.batch, then=lambda: snapshot.set_random_states(saved["random"])):
-                self._resumed = {**saved, "random": snapshot.random_states()}
-                self._random_at_epoch = archive.loaded(saved["random_at_epoch"])
-                return
+        if position.batch and self._order.pass_batches(position.batch):
+            self._resumed = saved
+        elif position.batch:
             position.epoch, position.batch = position.epoch + 1, 0
-        snapshot.set_random_states(saved["random"])
+        self._order.go_on()
 
     def _restore(self, saved: Any) -> None:
         with keras_internals.strategy_scope(self.fit.model):
@@ -216,13 +206,12 @@ class _Run:
 
     def begin_epoch(self, epoch: int) -> None:
         if self._resumed is None:
-            self._position.epoch, self._position.batch, self._random_at_epoch = epoch, 0, snapshot.random_states()
-            if self.data.starts_anew:
-                self._start_of_pass = {"epoch": epoch, "random": self._random_at_epoch}
+            self._position.epoch, self._position.batch = epoch, 0
+            self._order.begin_epoch(epoch)
             return
         # The saved state already holds what the other callbacks have just done again, and Keras has reset the metrics.
         self._restore(self._resumed)
-        snapshot.set_random_states(self._resumed["random"])
+        self._order.go_on()
         self._resumed = None
         self.files.close()
 
@@ -242,6 +231,7 @@ class _Run:
     def end_epoch(self, epoch: int) -> None:
         if not self._is_cut_short:
             self._position.epoch, self._position.batch = epoch + 1, 0
+            self._order.begin_epoch(epoch + 1)  # Keras may already have made its iterator.
             is_last = self.fit.model.stop_training or epoch + 1 == self._epochs
             self._save_if(self._is_due or is_last or self.every is None)
 
@@ -250,15 +240,8 @@ class _Run:
         if any(self.folder.from_all(was_asked)) or is_due:
             self._is_due, model = False, self.fit.model
             keras_internals.attach_state(model)
-            run = {
-                "position": dataclasses.asdict(self._position),
-                "callbacks": self._callbacks.take(),
-                "random": snapshot.random_states(),
-                "random_at_epoch": self._random_at_epoch,
-                "start_of_pass": self._start_of_pass,
-                "order_seed": self._order_seed,
-            }
+            run = {"position": dataclasses.asdict(self._position), "callbacks": self._callbacks.take()}
             with keras_internals.strategy_scope(model):
-                self.folder.save({**run, "model": self.state.take()})
+                self.folder.save({**run, **self._order.take(), "model": self.state.take()})
         if was_asked:
             self.termination.pass_on()

@@ -1,6 +1,5 @@
-"""All that a run of `fit` depends on: its model, optimizers and callbacks, and the generators of random numbers."""
+"""The state of a run of `fit`: its model, optimizers and callbacks."""
 
-import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,18 +15,6 @@ from keras_optx.state import blocks
 
 Saved = Mapping[str, Any]
 _OF_ONE_PROCESS = (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, keras.callbacks.CSVLogger)
-
-
-def random_states() -> dict[str, Any]:
-    return {"python": random.getstate(), "numpy": np.random.get_state(), backend.name: backend.random_state()}
-
-
-def set_random_states(saved: Saved) -> None:
-    saved = archive.loaded(saved)
-    random.setstate(saved["python"])
-    np.random.set_state(saved["numpy"])
-    if backend.name in saved:
-        backend.set_random_state(saved[backend.name])
 
 
 class ModelState:

@@ -131,6 +131,20 @@ def test_it_resumes_bit_for_bit(case, tmp_path):
     _assert_resumes(tmp_path, **{"crashes": [7]} | case)
 
 
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("kind", ["own generator", pytest.param("workers", marks=needs_processes)])
+@pytest.mark.parametrize("steps_per_epoch", [None, 2])
+def test_a_data_loader_resumes_its_order(kind, steps_per_epoch, tmp_path):
+    import torch
+
+    def data():
+        how = {"num_workers": 1} if kind == "workers" else {"generator": torch.Generator().manual_seed(0)}
+        loader = torch.utils.data.DataLoader(list(zip(*small_data(), strict=True)), 7, shuffle=True, **how)
+        return {"x": loader, "steps_per_epoch": steps_per_epoch, "epochs": 5, "validation_data": small_data(6)}
+
+    _assert_resumes(tmp_path, _plain, [4, 3], data=data)  # At the end of a pass, and within one.
+
+
 @pytest.mark.only("tensorflow")
 @pytest.mark.exhaustive
 def test_a_script_without_a_seed_resumes_the_order_of_its_arrays(tmp_path):
