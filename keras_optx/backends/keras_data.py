@@ -45,7 +45,12 @@ class TrainingData:
 
     def before_each_iterator(self, action: Callable[[], None]) -> None:
         make = self.epochs._get_iterator
-        self.epochs._get_iterator = lambda: (action(), make())[1]
+
+        def get_iterator() -> Any:
+            action()
+            return make()
+
+        self.epochs._get_iterator = get_iterator
 
     def build(self, model: keras.Model) -> None:
         """Builds it and its metrics where Keras would wait for the first step. No batch is used up."""

@@ -23,7 +23,7 @@ class Order:
             archive.loaded(saved.get(key)) for key in ("random", "random_at_epoch", "start_of_pass")
         )
         self._at_iterator: Any = None
-        self._is_replaying = False
+        self._for_iterator: Any = None  # While the epoch before the saved pass is replayed.
         data.before_each_iterator(self._note_iterator)
 
     def take(self) -> dict[str, Any]:
@@ -42,15 +42,16 @@ class Order:
 
     def _note_iterator(self) -> None:
         """With `steps_per_epoch`, Keras makes it as the pass before ends. A loader with workers shuffles then."""
-        if self._is_replaying:
-            self._set(self._pass["random_at_iterator"])
+        if self._for_iterator is not None and self._data.has_iterator:
+            self._set(self._for_iterator)
         self._at_iterator = self._states()
 
     def pass_epochs(self, first: int, stop: int) -> None:
         if self._pass and self._pass["epoch"] >= first:
-            self._is_replaying = True
-            self._data.pass_epochs(self._pass["epoch"] - first)
-            self._is_replaying, first = False, self._pass["epoch"]
+            for epoch in range(first, self._pass["epoch"]):
+                self._for_iterator = self._pass["random_at_iterator"] if epoch + 1 == self._pass["epoch"] else None
+                self._data.pass_epochs(1)
+            self._for_iterator, first = None, self._pass["epoch"]
             self._set(self._pass["random"])
         self._data.pass_epochs(stop - first)
 

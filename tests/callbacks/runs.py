@@ -90,17 +90,21 @@ def shuffled_source():
         import torch
 
         return torch.utils.data.DataLoader(list(zip(x, y, strict=True)), 6, shuffle=True)
+    return Shuffling(np.random.default_rng(0))
 
-    class Shuffling(keras.utils.PyDataset):
-        num_batches, order, random = 4, np.arange(24), np.random.default_rng(0)
 
-        def __getitem__(self, index):
-            return x[rows := self.order[6 * index :][:6]], y[rows]
+class Shuffling(keras.utils.PyDataset):
+    num_batches = 4
 
-        def on_epoch_end(self):
-            self.order = self.random.permutation(self.order)
+    def __init__(self, random):
+        super().__init__()
+        self.order, self.random = np.arange(24), random
 
-    return Shuffling()
+    def __getitem__(self, index):
+        return tuple(part[self.order[6 * index :][:6]] for part in small_data())
+
+    def on_epoch_end(self):
+        self.order = self.random.permutation(self.order)
 
 
 def endless_source():

@@ -145,6 +145,15 @@ def test_a_data_loader_resumes_its_order(kind, steps_per_epoch, tmp_path):
     _assert_resumes(tmp_path, _plain, [4, 3], data=data)  # At the end of a pass, and within one.
 
 
+@pytest.mark.once
+def test_a_dataset_that_shuffles_its_last_order_with_numpys_global_generator(tmp_path):
+    def data():
+        np.random.seed(0)
+        return {"x": runs.Shuffling(np.random), "steps_per_epoch": 2, "epochs": 6}
+
+    _assert_resumes(tmp_path, _plain, [9], data=data)
+
+
 @pytest.mark.only("tensorflow")
 @pytest.mark.exhaustive
 def test_a_script_without_a_seed_resumes_the_order_of_its_arrays(tmp_path):
