@@ -8,10 +8,11 @@ import os
 
 import nox
 
+NUMPY_FOR_TENSORFLOW = "numpy<2.6"  # As in the extra `tensorflow`.
 FRAMEWORKS = {
     "oldest": ["keras==3.10.0", "tensorflow==2.19.0", "jax==0.6.0"],
     "between": ["keras==3.13.2", "tensorflow==2.20.0", "jax==0.8.2"],
-    "newest": ["keras", "tensorflow", "jax"],
+    "newest": ["keras", "tensorflow", NUMPY_FOR_TENSORFLOW, "jax"],
 }
 BACKENDS = ["torch", "jax", "tensorflow"]
 FOR_TESTS = ["scipy", "matplotlib", "tensorboard"]
@@ -40,7 +41,7 @@ def core(session, versions):
 @nox.parametrize("backend", BACKENDS, ids=BACKENDS)
 def latest(session, backend):
     """What a new install of one backend gets. Older Pythons are not offered the newest JAX."""
-    peers = {"torch": TORCH_PEERS, "jax": ["optax"], "tensorflow": []}[backend]
+    peers = {"torch": TORCH_PEERS, "jax": ["optax"], "tensorflow": [NUMPY_FOR_TENSORFLOW]}[backend]
     session.install("--upgrade", "--editable", ".", "pytest", "pytest-xdist", *FOR_TESTS, "keras", backend, *peers)
     _run(session, [(backend, "gcc", CORE)])
 
@@ -82,7 +83,7 @@ def _run_all(session, runs):
 @nox.session(reuse_venv=True)
 def arm(session):
     """It needs `qemu-aarch64`, from Debian's `qemu-user`."""
-    session.install("--editable", ".[compiler]", "torch==2.13.0")
+    session.install("--editable", ".[compiler]", "pytest", "torch==2.13.0")
     session.run("python", "tests/arm/compare.py")
 
 
