@@ -52,13 +52,17 @@ def of_model(model: keras.Model, data: tuple[Any, Any, Any], batch_size: int | N
     size = len(examples) if batch_size is None else check_integer(batch_size, "batch_size", 1)
 
     def on(batch: Any) -> np.ndarray:
-        return np.append(*_on_host(*traced(*batch))[::-1])
+        return _with_loss_last(*_on_host(*traced(*batch)))
 
     def penalty() -> np.ndarray:
-        return np.append(*of_function(regularized, model.trainable_variables)()[::-1])
+        return _with_loss_last(*of_function(regularized, model.trainable_variables)())
 
     evaluate = batches.added_up(on, penalty, examples, size, lambda: _nearby(model.trainable_variables))
     return lambda: (float((both := evaluate())[-1]), both[:-1])
+
+
+def _with_loss_last(loss: float, gradient: np.ndarray) -> np.ndarray:
+    return np.concatenate((gradient, [loss]), dtype=np.float64)
 
 
 @contextlib.contextmanager
