@@ -19,7 +19,9 @@ def batches_done(batch: int, model: keras.Model) -> int:
 
 
 class TrainingData:
-    epochs: Any = None  # Keras's iterator.
+    def __init__(self, patches: contextlib.ExitStack) -> None:
+        self.epochs: Any = None  # Keras's iterator.
+        self._patches = patches  # One that outlived `fit` would keep the data and its workers alive.
 
     @property
     def batches_per_epoch(self) -> int | None:
@@ -50,7 +52,7 @@ class TrainingData:
             action()
             return make()
 
-        self.epochs._get_iterator = get_iterator
+        self._patches.enter_context(mock.patch.object(self.epochs, "_get_iterator", get_iterator))
 
     def build(self, model: keras.Model) -> None:
         """Builds it and its metrics where Keras would wait for the first step. No batch is used up."""
@@ -121,8 +123,8 @@ def _quietly(epochs: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def of_next_fit() -> Iterator[TrainingData]:
-    data, cls = TrainingData(), FOR_RESUMING.iterator
-    original = cls.__init__
+    patches, cls = contextlib.ExitStack(), FOR_RESUMING.iterator
+    data, original = TrainingData(patches), cls.__init__
 
     def create(iterator: Any, *args: Any, **kwargs: Any) -> None:
         original(iterator, *args, **kwargs)
@@ -130,9 +132,8 @@ def of_next_fit() -> Iterator[TrainingData]:
 
     cls.__init__ = create
     try:
-        yield data
+        with patches:
+            yield data
     finally:
         if cls.__init__ is create:
             cls.__init__ = original
-        else:
-            vars(data.epochs).pop("_get_iterator", None)  # A cycle would keep the data and its workers alive.
