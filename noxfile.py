@@ -8,14 +8,14 @@ import os
 
 import nox
 
-NUMPY_FOR_TENSORFLOW = "numpy<2.6"  # As in the extra `tensorflow`.
+WITH_TENSORFLOW = ".[tensorflow]"  # The extra knows which NumPy it can take.
 FRAMEWORKS = {
     "oldest": ["keras==3.10.0", "tensorflow==2.19.0", "jax==0.6.0"],
     "between": ["keras==3.13.2", "tensorflow==2.20.0", "jax==0.8.2"],
-    "newest": ["keras", "tensorflow", NUMPY_FOR_TENSORFLOW, "jax"],
+    "newest": ["keras", "jax"],
 }
 BACKENDS = ["torch", "jax", "tensorflow"]
-FOR_TESTS = ["scipy", "matplotlib", "tensorboard"]
+FOR_TESTS = ["pytest", "pytest-xdist", "scipy", "matplotlib", "tensorboard"]
 TORCH_PEERS = ["prodigyopt", "pytorch_optimizer", "schedulefree"]
 COMPILERS = {"gcc": "g++", "clang": os.environ.get("CLANG", "clang++")}
 CORE = [f"tests/{name}" for name in ("optimizers", "engine", "step", "settings", "saving", "test_guards.py")]
@@ -28,9 +28,7 @@ CORE += ["tests/lowering", "--ignore=tests/lowering/test_cuda.py", "--ignore=tes
 @nox.parametrize("versions", list(FRAMEWORKS), ids=list(FRAMEWORKS))
 def core(session, versions):
     session.install("torch==2.13.0")
-    session.install(
-        "--editable", ".", "pytest", "pytest-xdist", *FOR_TESTS, "optax", *TORCH_PEERS, *FRAMEWORKS[versions]
-    )
+    session.install("--editable", WITH_TENSORFLOW, *FOR_TESTS, "optax", *TORCH_PEERS, *FRAMEWORKS[versions])
     runs = [(backend, "gcc", CORE) for backend in BACKENDS]
     # A compiler can change only what runs natively.
     runs += [(backend, "clang", [*CORE, "tests/native/test_ops.py", "-k", "native"]) for backend in BACKENDS]
@@ -41,8 +39,9 @@ def core(session, versions):
 @nox.parametrize("backend", BACKENDS, ids=BACKENDS)
 def latest(session, backend):
     """What a new install of one backend gets. Older Pythons are not offered the newest JAX."""
-    peers = {"torch": TORCH_PEERS, "jax": ["optax"], "tensorflow": [NUMPY_FOR_TENSORFLOW]}[backend]
-    session.install("--upgrade", "--editable", ".", "pytest", "pytest-xdist", *FOR_TESTS, "keras", backend, *peers)
+    peers = {"torch": TORCH_PEERS, "jax": ["optax"], "tensorflow": []}[backend]
+    package = WITH_TENSORFLOW if backend == "tensorflow" else "."
+    session.install("--upgrade", "--editable", package, *FOR_TESTS, "keras", backend, *peers)
     _run(session, [(backend, "gcc", CORE)])
 
 
@@ -50,7 +49,9 @@ def latest(session, backend):
 def downstream(session):
     """Our optimizers inside other Keras projects."""
     session.install("torch==2.13.0")
-    session.install("--editable", ".", "pytest", "pytest-xdist", "bayesflow", "keras-rs", *FRAMEWORKS["newest"])
+    session.install(
+        "--editable", WITH_TENSORFLOW, "pytest", "pytest-xdist", "bayesflow", "keras-rs", *FRAMEWORKS["newest"]
+    )
     _run(session, [(backend, "gcc", ["tests/downstream"]) for backend in BACKENDS])
 
 
@@ -100,7 +101,7 @@ def windows(session):
 @nox.session(reuse_venv=True)
 def here(session):
     """An install from source on this system, as the workflow runs it on Windows and macOS."""
-    session.install(".", "pytest", "pytest-xdist", *FOR_TESTS, "optax", "torch", *TORCH_PEERS, *FRAMEWORKS["newest"])
+    session.install(WITH_TENSORFLOW, *FOR_TESTS, "optax", "torch", *TORCH_PEERS, *FRAMEWORKS["newest"])
     _check_and_test(session, ["python", "-P"])
 
 
