@@ -10,6 +10,7 @@ from typing import Any
 
 from keras_optx import guards
 from keras_optx.compat import torch
+from keras_optx.compat.translate import without_params
 from keras_optx.optimizers import adam, rmsprop
 from keras_optx.settings import hyperparameters
 from keras_optx.settings.hyperparameters import Choice, check_integer
@@ -21,6 +22,7 @@ _GUARDS: dict[str, Sequence[Any]] = {
 }
 
 
+@without_params
 def Adam(
     lr: Any = 1e-3,
     betas: Sequence[Any] = (0.9, 0.999),
@@ -35,6 +37,7 @@ def Adam(
     return factory(lr, betas, eps, weight_decay, amsgrad, **_with_guards(kwargs, decay, bias_correction=True))
 
 
+@without_params
 def RMSprop(
     lr: Any = 1e-2,
     alpha: Any = 0.99,

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.compat.translate import AnyOptimizer, Their, build
+from keras_optx.compat.translate import AnyOptimizer, Their, build, without_params
 from keras_optx.optimizers import (
     adadelta,
     adafactor,
@@ -54,6 +54,7 @@ def _decay(weight_decay: Any, is_decoupled: bool = False) -> dict[str, Their]:
     return {"weight_decay" if is_decoupled else "l2": Their("weight_decay", weight_decay)}
 
 
+@without_params
 def SGD(
     lr: Any = 1e-3,
     momentum: Any = 0,
@@ -68,6 +69,7 @@ def SGD(
     return _build(sgd.SGD, kwargs, lr, **buffer, **_decay(weight_decay))
 
 
+@without_params
 def Adam(
     lr: Any = 1e-3,
     betas: Sequence[Any] = (0.9, 0.999),
@@ -83,6 +85,7 @@ def Adam(
     return _build(cls, kwargs, lr, amsgrad=amsgrad, epsilon_mode="corrected", **arguments)
 
 
+@without_params
 def AdamW(
     lr: Any = 1e-3,
     betas: Sequence[Any] = (0.9, 0.999),
@@ -94,12 +97,14 @@ def AdamW(
     return Adam(lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **kwargs)
 
 
+@without_params
 def SparseAdam(
     lr: Any = 1e-3, betas: Sequence[Any] = (0.9, 0.999), eps: Any = 1e-8, maximize: bool = False, **kwargs: Any
 ) -> adam.LazyAdam:
     return _build(adam.LazyAdam, {"maximize": maximize, **kwargs}, lr, **moments(betas, eps))
 
 
+@without_params
 def Adagrad(
     lr: Any = 1e-2,
     lr_decay: float = 0,
@@ -123,11 +128,13 @@ def Adagrad(
     )
 
 
+@without_params
 def Adadelta(lr: Any = 1.0, rho: Any = 0.9, eps: Any = 1e-6, weight_decay: Any = 0, **kwargs: Any) -> adadelta.Adadelta:
     l2 = Their("weight_decay", weight_decay)
     return _build(adadelta.Adadelta, kwargs, lr, rho=rho, epsilon=Their("eps", eps), l2=l2)
 
 
+@without_params
 def RMSprop(
     lr: Any = 1e-2,
     alpha: Any = 0.99,
@@ -151,6 +158,7 @@ def RMSprop(
     )
 
 
+@without_params
 def NAdam(
     lr: Any = 2e-3,
     betas: Sequence[Any] = (0.9, 0.999),
@@ -164,6 +172,7 @@ def NAdam(
     return _build(nadam.Nadam, kwargs, lr, momentum_decay=momentum_decay, **arguments)
 
 
+@without_params
 def RAdam(
     lr: Any = 1e-3,
     betas: Sequence[Any] = (0.9, 0.999),
@@ -176,6 +185,7 @@ def RAdam(
     return _build(radam.RAdam, kwargs, lr, sma_threshold=5.0, epsilon_mode="outside", **arguments)
 
 
+@without_params
 def Adamax(
     lr: Any = 2e-3,
     betas: Sequence[Any] = (0.9, 0.999),
@@ -187,6 +197,7 @@ def Adamax(
     return _build(adamax.Adamax, kwargs, lr, epsilon_mode="inside", **moments(betas, eps), **_decay(weight_decay))
 
 
+@without_params
 def Adafactor(
     lr: Any = 1e-2,
     beta2_decay: Any = -0.8,
@@ -203,6 +214,7 @@ def Adafactor(
     return _build(adafactor.Adafactor, kwargs, lr, epsilon_mode="floor", weight_decay_mode="rule", **arguments)
 
 
+@without_params
 def Muon(
     lr: Any = 1e-3,
     weight_decay: Any = 0.1,
@@ -224,6 +236,7 @@ def Muon(
     return _build(muon.Muon, kwargs, lr, **iteration, **arguments)
 
 
+@without_params
 def LBFGS(
     lr: Any = 1,
     max_iter: int = 20,

@@ -1,12 +1,14 @@
 """Builds an optimizer from another library's arguments."""
 
+import functools
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import keras
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=keras.optimizers.Optimizer)
+Arguments = ParamSpec("Arguments")
 
 
 class Their(NamedTuple):
@@ -14,6 +16,21 @@ class Their(NamedTuple):
 
     name: str
     value: Any
+
+
+def without_params(recipe: Callable[Arguments, AnyOptimizer]) -> Callable[Arguments, AnyOptimizer]:
+    """For an original that takes the parameters first. Python would say only that `lr` was given twice."""
+
+    @functools.wraps(recipe)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> AnyOptimizer:
+        if "params" in kwargs or (args and isinstance(args[0], Iterator | list | tuple)):
+            raise TypeError(
+                f"Leave out `params`: `{recipe.__name__}` gets its variables from `model.compile` or from `apply`. "
+                "For parameter groups, pass `groups=[keras_optx.Group(...)]`."
+            )
+        return recipe(*args, **kwargs)
+
+    return checked
 
 
 def build(cls: type[AnyOptimizer], extra: Mapping[str, Any], **arguments: Any) -> AnyOptimizer:

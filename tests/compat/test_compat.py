@@ -148,6 +148,16 @@ def test_a_bad_argument_is_named_as_its_library_names_it(make, named):
 
 
 @pytest.mark.once
+@pytest.mark.once
+@pytest.mark.parametrize("recipe", [torch.AdamW, torch.LBFGS, ding.RMSprop])
+def test_the_parameters_are_refused_by_their_name(recipe):
+    for given in ([iter([])], [[{"params": [], "lr": 0.1}]]):
+        with pytest.raises(TypeError, match="Leave out `params`"):
+            recipe(*given, lr=0.1)
+    with pytest.raises(TypeError, match="Leave out `params`"):
+        recipe(params=[])
+
+
 def test_schedules_and_our_own_keywords_pass_through():
     w, schedule = variable([0.0]), keras.optimizers.schedules.PiecewiseConstantDecay([0], [1.0, 0.25])
     optimizer = mxnet.create("sgd", lr_scheduler=schedule, guards=[ox.guards.ClipValue(2)])
