@@ -35,7 +35,7 @@ class Order:
         if self.obstacle:
             reason = self.obstacle.reason
         elif backend.hands_over_gradients:
-            reason = "`release_gradients` is off, or has not seen that pass"
+            reason = "`release_gradients` is off, or got no gradients from `backward()`"
         elif self.is_apart:
             reason = "it is not compiled together with that pass"
         elif self.shares_products:
