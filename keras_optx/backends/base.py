@@ -46,6 +46,10 @@ class Backend(Placement, abc.ABC):
         """The same `Lowering`, for when it `has_other_processes`."""
         raise NotImplementedError
 
+    def roles_in_module(self, wrapper: keras.Layer, gives_output: bool) -> dict[Any, Any]:
+        """The `Role` of each variable of a `TorchModuleWrapper`, by its identity."""
+        raise NotImplementedError
+
     def checkpointing(self, engine: Any, io: Any) -> Any:
         """What `tf.train.Checkpoint` sees of an optimizer, if the framework has that."""
         return None

@@ -1,5 +1,6 @@
-"""The repeated units of a model, as its graph shows them: a residual branch, say, or a convolution with its norm."""
+"""What a model's graph shows of its layers: which form a block, as in a residual branch, and which are side by side."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,24 @@ def of_layers(model: keras.Layer) -> dict[int, int]:
             block = set().union(*(members.get(key, {key}) for key in together))
             members |= dict.fromkeys(block, block)
     return {key: min(block) for key, block in members.items()}
+
+
+def side_by_side(model: keras.Layer) -> set[frozenset[int]]:
+    """The pairs of layers, by their ids and at any depth of the model, of which neither leads to the other."""
+    apart, chained = set[frozenset[int]](), set[frozenset[int]]()
+    for inner in keras_internals.all_layers(model):
+        behind: dict[int, set[keras.Layer]] = {}  # By the id of a tensor: the layers with weights that it comes from.
+        before: dict[keras.Layer, set[keras.Layer]] = {}
+        for tensor, operation, inputs in _in_order(inner):
+            behind[id(tensor)] = set().union(*(behind[id(x)] for x in inputs))
+            if getattr(operation, "weights", None):
+                before.setdefault(operation, set()).update(behind[id(tensor)])
+                behind[id(tensor)].add(operation)
+        parts = {layer: list(map(id, keras_internals.all_layers(layer))) for layer in before}
+        for a, b in itertools.combinations(before, 2):
+            pairs = chained if a in before[b] or b in before[a] else apart
+            pairs.update(map(frozenset, itertools.product(parts[a], parts[b])))
+    return apart - chained
 
 
 def _together(model: keras.Layer) -> Iterator[set[int]]:

@@ -40,6 +40,10 @@ class Role(NamedTuple):
     def is_linear(self) -> bool:
         return self.kind in _LINEAR_KINDS
 
+    def as_head(self) -> "Role":
+        """The role of the same variable in a layer that gives the model's output."""
+        return self._replace(kind="head") if self.kind == "matrix" else self
+
 
 @dataclasses.dataclass(frozen=True)
 class ByRole:
@@ -63,9 +67,9 @@ def path_of(variable: Variable) -> str:
     return getattr(variable, "path", None) or variable.name
 
 
-def guess(variable: Variable) -> Role:
+def guess(variable: Variable, name: str | None = None) -> Role:
     """From its name and its shape, where no layer is known that could tell."""
-    path = path_of(variable).removesuffix(":0")
+    path = name or path_of(variable).removesuffix(":0")
     if ending := re.search("(?:^|[/_])(bias|gamma|beta|scale)$", path):
         return Role("bias" if ending[1] == "bias" else "norm")
     if len(variable.shape) < 2:
@@ -86,15 +90,17 @@ def of_model(model: keras.Layer) -> dict[object, Role]:
     heads = set(map(id, _heads(model)))
     found: dict[object, Role] = {}
     for layer in keras_internals.all_layers(model):
+        is_head = id(layer) in heads
+        if isinstance(layer, layers.TorchModuleWrapper):
+            found = backend.roles_in_module(layer, is_head) | found
         for variable in keras_internals.own_weights(layer):
             own = _read(layer, variable) or guess(variable)
-            is_head = own.kind == "matrix" and id(layer) in heads
-            found.setdefault(backend.identity(variable), own._replace(kind="head") if is_head else own)
+            found.setdefault(backend.identity(variable), own.as_head() if is_head else own)
     return found
 
 
 def is_a_norm(layer: object) -> bool:
-    """By its class, so that it covers KerasHub's, which share no base."""
+    """By its class, so that it covers KerasHub's and PyTorch's, which share no base."""
     return not isinstance(layer, layers.Wrapper) and any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
 
 
@@ -150,7 +156,7 @@ def _heads(model: keras.Layer) -> Iterator[keras.Layer]:
             last = last.layer
         if isinstance(last, keras.Model):
             yield from _heads(last)
-        elif isinstance(last, LINEAR_LAYERS):
+        elif isinstance(last, (*LINEAR_LAYERS, layers.TorchModuleWrapper)):
             yield last
 
 

@@ -34,6 +34,14 @@ def with_lora(layer, *shape):
     return model
 
 
+def described(model):
+    optimizer = built(ox.Muon(flatten=True), model)
+    return [
+        f"{optimizer.role_of(v).kind} {optimizer.describe_rule(v).partition(', as ')[2]}".strip()
+        for v in model.trainable_variables
+    ]
+
+
 LAYERS = {
     "dense": (lambda: around(layers.Dense(5), 3), ["matrix 3 x 5", "bias"]),
     "narrow convolution": (lambda: around(layers.Conv2D(3, 3), 4, 4, 64), ["matrix 576 x 3", "bias"]),
@@ -61,14 +69,48 @@ LAYERS = {
 @pytest.mark.once
 @pytest.mark.parametrize(("make", "expected"), LAYERS.values(), ids=LAYERS)
 def test_each_layer_tells_its_variables(make, expected):
-    model = make()
-    optimizer = built(ox.Muon(flatten=True), model)
-    found = [
-        f"{optimizer.role_of(v).kind} {optimizer.describe_rule(v).partition(', as ')[2]}".strip()
-        for v in model.trainable_variables
-    ]
-    assert found[:-2] == expected
-    assert found[-2:] == ["head", "bias"]
+    assert described(make()) == [*expected, "head", "bias"]
+
+
+MODULES = {
+    "linear": (lambda nn: nn.Linear(3, 5), ["matrix 5 x 3", "bias"]),
+    "narrow convolution": (lambda nn: nn.Conv2d(3, 64, 7), ["matrix 64 x 147", "bias"]),
+    "transposed": (lambda nn: nn.ConvTranspose2d(2, 40, 3), ["matrix 2 x 360", "bias"]),
+    "depthwise": (lambda nn: nn.Conv2d(6, 12, 3, groups=6), ["other", "bias"]),
+    "gru": (lambda nn: nn.GRU(3, 4), ["matrix 12 x 3", "matrix 12 x 4", "bias", "bias"]),
+    "attention": (lambda nn: nn.MultiheadAttention(4, 2), ["matrix 12 x 4", "bias", "matrix 4 x 4", "bias"]),
+    "tables": (lambda nn: nn.ModuleList([nn.Embedding(9, 4), nn.EmbeddingBag(9, 4)]), ["embedding"] * 2),
+    "norms": (lambda nn: nn.Sequential(nn.LayerNorm((3, 4)), nn.BatchNorm1d(3)), ["norm"] * 4),
+    "prelu": (lambda nn: nn.PReLU(3), ["other"]),
+}
+
+
+class Holding(keras.Model):
+    """Keras wraps PyTorch's modules as they are assigned."""
+
+    def __init__(self, body, end):
+        super().__init__()
+        self.body, self.end = body, end
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(("make", "expected"), MODULES.values(), ids=MODULES)
+def test_each_module_of_pytorch_tells_its_variables(make, expected):
+    from torch import nn
+
+    end = nn.Sequential(nn.Linear(4, 3, bias=False), nn.Linear(3, 1), nn.Sigmoid())
+    assert described(Holding(make(nn), end)) == [*expected, "matrix 3 x 4", "head", "bias"]
+
+
+@pytest.mark.only("torch")
+def test_the_biases_and_norms_of_pytorchs_modules_are_spared_the_decay():
+    from torch import nn
+
+    model = Holding(nn.LayerNorm(3), nn.Linear(3, 2))
+    optimizer, before = ox.SGD(1.0, weight_decay=0.5), snapshot(model.weights)
+    optimizer.exclude_from_weight_decay(ox.role("bias", "norm"))
+    apply(built(optimizer, model), [np.zeros(v.shape) for v in model.weights], model.weights)
+    assert_close(model.weights, [x * share for x, share in zip(before, (1, 1, 0.5, 1), strict=True)])
 
 
 @pytest.mark.once
@@ -254,3 +296,23 @@ def test_a_flat_residual_network_has_a_depth_for_each_block():
     optimizer = ox.SGD(groups=ox.layerwise_decay(model, 0.5, nested=True))
     assert len(optimizer.groups) == 17
     assert all(group.lr_multiplier == 0.5 ** (4 - int(group.name[0])) for group in optimizer.groups)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_towers_and_heads_have_the_rate_of_their_distance_from_the_output(is_nested):
+    def tower(x, side, heights):
+        parts = [layers.Dense(2, name=f"{height}_{side}") for height in heights]
+        for part in [keras.Sequential([keras.Input((2,)), *parts])] if is_nested else parts:
+            x = part(x)
+        return x
+
+    users, items = keras.Input((2,)), keras.Input((2,))
+    x = layers.Dense(2, name="2_both")(tower(users, "user", (5, 4, 3)) * tower(items, "item", (4, 3)))
+    model = keras.Model([users, items], [tower(x, "deep_head", (1, 0)), tower(x, "head", (0,))])
+    optimizer = ox.SGD(groups=ox.layerwise_decay(model, 0.5, nested=is_nested))
+    rates = {group.name: group.lr_multiplier for group in optimizer.groups}
+    assert len(rates) == 9
+    assert rates == {name: 0.5 ** int(name[0]) for name in rates}
+    listed = ox.layerwise_decay([layer for layer in model.layers if layer.weights], 0.5)
+    assert [group.lr_multiplier for group in reversed(listed)] == [0.5**height for height in range(len(listed))]

@@ -47,6 +47,11 @@ class TorchBackend(Backend):
 
         return AmongProcesses(lowering)
 
+    def roles_in_module(self, wrapper: keras.Layer, gives_output: bool) -> dict[Any, Any]:
+        from keras_optx.frameworks.torch import modules
+
+        return modules.roles_in(wrapper, gives_output)
+
     def apply(self, op: str, *inputs: Tensor) -> Tensor:
         if op == "limit":  # In one operation. A bound that is NaN limits nothing.
             bound = torch.nan_to_num(inputs[1], torch.inf, torch.inf)
