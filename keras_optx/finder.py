@@ -16,7 +16,7 @@ from keras_optx.backends import backend, keras_internals
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.optimizer import Optimizer
 from keras_optx.settings.hyperparameters import Constant, check_integer
-from keras_optx.state import blocks
+from keras_optx.state import blocks, buffers
 
 _WINDOW = 7  # Updates, over which their noise is averaged.
 _DIVERGED = 4  # How many times its earlier range the loss may rise above its start.
@@ -150,6 +150,7 @@ def _on_trial(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> Iter
     for_the_trial = {"optimizer": optimizer, "train_function": None, "steps_per_execution": 1, "_initial_epoch": None}
     attributes = {name: getattr(model, name, None) for name in (*for_the_trial, "history", "stop_training")}
     values = [(variable, backend.to_numpy(variable)) for variable in (*model.variables, *model.metrics_variables)]
+    of_modules = buffers.copied(model)
     try:
         for name, value in for_the_trial.items():
             setattr(model, name, value)
@@ -161,6 +162,7 @@ def _on_trial(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> Iter
             setattr(model, name, value)
         for variable, array in values:
             blocks.assign(variable, array)
+        buffers.restore(model, of_modules)
 
 
 class _Sweep(keras.callbacks.Callback):

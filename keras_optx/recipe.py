@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_optx.backends import Variable, backend, keras_internals
+from keras_optx.backends import Variable, backend
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers.adam import AdamW
 from keras_optx.optimizers.muon import Muon
@@ -126,7 +126,6 @@ def _rate_for_pretrained(model: keras.Model, kernels: Sequence[Variable]) -> flo
     arrays = (np.abs(backend.to_numpy(kernel)).astype("float32") for kernel in kernels)
     if not (sizes := [float(np.sqrt(np.mean(array**2))) for array in arrays if array.any()]):
         return _RATE_FOR_NEW_PARTS
-    norms = (layer for layer in keras_internals.all_layers(model) if isinstance(layer, keras.layers.BatchNormalization))
-    has_batch_norm = 2 * sum(layer.trainable for layer in norms) >= len(kernels)
+    has_batch_norm = 2 * len(roles.trained_batch_norms(model)) >= len(kernels)
     rate = float(np.median(sizes)) * (_RELATIVE_RATE_WITH_BATCH_NORM if has_batch_norm else _RELATIVE_RATE)
     return float(f"{rate:.2g}")  # Machines round the sums differently, and each should get the same rate.

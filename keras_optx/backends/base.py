@@ -321,12 +321,19 @@ class Backend(Placement, abc.ABC):
         """Functions that are traced meanwhile draw by that seed; by default the global one, or else a new one."""
         raise NotImplementedError
 
-    def buffers(self, model: keras.Model) -> list[Tensor]:
-        """Those of the framework's own modules within the model."""
-        return []
+    def named_buffers(self, model: keras.Model) -> dict[tuple[Any, str], Tensor]:
+        """The dense ones of the framework's own modules within the model, by module and name."""
+        return {}
 
-    def fill_buffer(self, buffer: Tensor, value: np.ndarray) -> None:
+    def buffers(self, model: keras.Model) -> list[Tensor]:
+        return list({id(buffer): buffer for buffer in self.named_buffers(model).values()}.values())
+
+    def fill_buffer(self, buffer: Tensor, value: Tensor | np.ndarray) -> None:
         raise NotImplementedError
+
+    def batch_norm_modules(self, layer: keras.Layer) -> list[Any]:
+        """Those that the layer wraps, and that keep running statistics."""
+        return []
 
     # Control.
 

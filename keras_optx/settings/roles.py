@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 from keras import layers
@@ -102,6 +102,14 @@ def of_model(model: keras.Layer) -> dict[object, Role]:
 def is_a_norm(layer: object) -> bool:
     """By its class, so that it covers KerasHub's and PyTorch's, which share no base."""
     return not isinstance(layer, layers.Wrapper) and any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
+
+
+def trained_batch_norms(model: keras.Layer) -> list[Any]:
+    """Keras's layers, and PyTorch's modules."""
+    found = []
+    for layer in (layer for layer in keras_internals.all_layers(model) if layer.trainable and layer.built):
+        found += [layer] if isinstance(layer, layers.BatchNormalization) else backend.batch_norm_modules(layer)
+    return list(dict.fromkeys(found))
 
 
 def _read(layer: keras.Layer, variable: Variable) -> Role | None:

@@ -20,6 +20,7 @@ from keras_optx.ir.program import OPERATIONS
 
 _SHAPING = ("not_equal", "clip", "reshape", "broadcast_to", "stack", "concatenate", *BITWISE)
 _MOST_LITERALS = 4096
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 _FORM = operator.attrgetter("shape", "dtype", "layout")
 
 
@@ -184,12 +185,21 @@ class TorchBackend(Backend):
         torch.set_rng_state(on_host)
         torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
 
-    def buffers(self, model: keras.Model) -> list[Tensor]:
+    def named_buffers(self, model: keras.Model) -> dict[tuple[Any, str], Tensor]:
         layers = keras_internals.all_layers(model)  # PyTorch does not see those that are in a list.
-        return list({id(buffer): buffer for layer in layers for buffer in layer.buffers()}.values())
+        return {
+            (module, name): buffer
+            for module in dict.fromkeys(module for layer in layers for module in layer.modules())
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.layout == torch.strided
+        }
 
-    def fill_buffer(self, buffer: Tensor, value: np.ndarray) -> None:
-        buffer.copy_(self.constant(value, self.dtype_of(buffer)))
+    def fill_buffer(self, buffer: Tensor, value: Tensor | np.ndarray) -> None:
+        buffer.detach().copy_(value if torch.is_tensor(value) else self.constant(value, self.dtype_of(buffer)))
+
+    def batch_norm_modules(self, layer: keras.Layer) -> list[Any]:
+        modules = layer.module.modules() if isinstance(layer, keras.layers.TorchModuleWrapper) else ()
+        return [module for module in modules if isinstance(module, _BATCH_NORMS) and module.track_running_stats]
 
     def shares(self, variable: Variable) -> int:
         if parallel.is_split(variable.value) or keras_internals.is_model_parallel():
