@@ -115,7 +115,7 @@ class Planner:
 def warn_of_slow_paths(engine: Engine, entries: Sequence[Entry], kinds: Sequence[int]) -> None:
     for entry, kind in zip(entries, kinds, strict=True):
         if engine.settings.get(entry.group, "lazy") and kind in (gradients.DENSE, gradients.HALF):
-            is_table = id(entry.variable) in engine.lookups or entry.variable.name == "embeddings"
+            is_table = id(entry.variable) in engine.lookups or entry.role.kind == "embedding"
             if is_table or (entry.group != DEFAULT and "lazy" in engine.settings.groups[entry.group]):
                 engine.warn_once(
                     ("dense", entry if is_table else entry.group),
@@ -136,6 +136,6 @@ def _why_dense(engine: Engine, entry: Entry) -> str:
         return f"it has a dense use, as tied weights have{'' if backend.has_sparse_lookups else others}"
     return (
         "no lookup of it with `keras.ops.take` was seen. A loop of your own needs "
-        "`keras_optx.sparse_gradients(model)`, and on PyTorch `torch.compile`, `ModelParallel` and a "
-        "`DistributedDataParallel` of your own hide lookups"
+        "`keras_optx.sparse_gradients(model)`. On PyTorch, `torch.nn.Embedding` needs `sparse=True`, and "
+        "`torch.compile`, `ModelParallel` and a `DistributedDataParallel` of your own hide lookups"
     )

@@ -5,7 +5,7 @@ import copy
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same_bits, small_data, snapshot
+from helpers import assert_same_bits, no_warning, small_data, snapshot
 
 import keras_optx as ox
 
@@ -85,3 +85,17 @@ def test_a_checkpoint_holds_the_dense_ones(tmp_path):
     with pytest.warns(UserWarning, match="only loads it"):
         train(again[0], *data, ox.callbacks.Checkpoint(tmp_path))
     assert_same_bits(state(*again), state(*first))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_table_is_lazy_or_a_warning_says_what_it_needs(sparse):
+    from torch import nn
+
+    wrapped = keras.layers.TorchModuleWrapper(table := nn.Embedding(3, 1, sparse=sparse), output_shape=(None, 1))
+    model = keras.Sequential([keras.Input((), dtype="int32"), wrapped])
+    model.compile(ox.LazyAdam(0.1), "mse")
+    with no_warning("lazy") if sparse else pytest.warns(UserWarning, match="`sparse=True`"):
+        model.train_on_batch(np.array([0]), np.full((1, 1), 9.0))
+    before = table.weight[0].item()
+    model.train_on_batch(np.array([1]), np.full((1, 1), 9.0))
+    assert (table.weight[0].item() == before) == sparse
