@@ -9,11 +9,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 import zipfile
 from pathlib import Path
 
 VERSION = "3.12"
-WANTED = ["pip", "keras", "tensorflow", "jax", "optax", "pytest", "pytest-xdist", "scipy", "matplotlib", "tensorboard"]
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+WANTED = ["pip", "keras", "jax", "optax", "pytest", "pytest-xdist", "scipy", "matplotlib", "tensorboard"]
+WANTED += PROJECT["optional-dependencies"]["tensorflow"]  # The extra knows which NumPy it can take.
 # Linux's pip would pick the dependencies that pytest and PyTorch have on Linux.
 WANTED += ["colorama", "sympy", "networkx", "jinja2", "fsspec"]
 WANTED_ALONE = ["torch==2.13.0", "prodigyopt", "pytorch_optimizer", "schedulefree"]
