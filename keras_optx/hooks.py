@@ -50,7 +50,7 @@ def _make_train_function(original: Callable[..., Any], model: keras.Model, /, *a
     """`fit` and `train_on_batch` start with it."""
     for engine, _, io in _compiled(model):
         engine.link.bind(model)
-        io.drop_finished_run()
+        io.before_training()
         if not engine.shows_averages_in_fit:  # Or a callback is having the step traced anew.
             averaging.return_to_training(engine)
     earlier = model.train_function
@@ -131,8 +131,7 @@ def _fit(original: Callable[..., Any], model: keras.Model, /, *args: Any, **kwar
 def _fitting(model: keras.Model, parts: Parts, is_resumed: bool) -> Iterator[None]:
     engine = parts.engine
     engine.is_in_fit = True
-    if is_resumed:
-        parts.io.is_starting_point = False
+    parts.io.before_fit(is_resumed)
     try:
         yield
     except BaseException:

@@ -179,6 +179,15 @@ class StateIO:
         self._optimizer.build(variables)
         self.is_starting_point = is_starting_point and self._around_loading is not None
 
+    def before_fit(self, is_resumed: bool) -> None:
+        """Called as `fit` begins. `is_resumed` says whether it was given an `initial_epoch`."""
+        if is_resumed:
+            self.is_starting_point = False
+
+    def before_training(self) -> None:
+        """Called before Keras makes the step for `fit` or `train_on_batch`."""
+        self.drop_finished_run()
+
     def drop_finished_run(self) -> None:
         """As training begins. A run whose learning rate has reached its end is not one to resume."""
         is_starting_point, self.is_starting_point = self.is_starting_point, False
