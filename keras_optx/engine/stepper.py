@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
@@ -87,10 +88,8 @@ class Stepper:
         if variables is None:
             return tuple(self.engine.store.listed())
         last, entries, enrolments = self._last_call
-        is_same = (
-            entries and enrolments == self.engine.roster.enrolments and list(map(id, variables)) == list(map(id, last))
-        )
-        return entries if is_same else None
+        is_same = len(variables) == len(last) and all(map(operator.is_, variables, last))
+        return entries if entries and is_same and enrolments == self.engine.roster.enrolments else None
 
     def enrol(self, variables: Sequence[Variable]) -> tuple[Entry, ...]:
         entries = tuple(self.engine.roster.enrol(variables))
