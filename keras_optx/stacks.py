@@ -10,22 +10,28 @@ from keras_optx.backends import Tensor, backend
 _WORTH_HALVING = 1 << 26  # Multiplications. In a smaller product, putting the blocks together costs more than it saves.
 
 
-def product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """`a @ b` for each pair of matrices."""
-    return backend.product(a, b, transpose_a, transpose_b)
+def product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False, exact: bool = True) -> Tensor:
+    """`a @ b` for each pair of matrices.
+
+    TPUs and recent GPUs round the factors of a float32 product to two or three digits, which is several times as fast.
+    They may do so for `@` and with `exact=False`, and otherwise they do not.
+    """
+    return (backend.exact_product if exact else backend.product)(a, b, transpose_a, transpose_b)
 
 
-def symmetric_product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+def symmetric_product(
+    a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False, exact: bool = True
+) -> Tensor:
     """A `product` that is known to be symmetric, such as a Gram matrix. Much of a large one is not computed."""
     size, inner = reversed(a.shape[1:]) if transpose_a else a.shape[1:]
     if not _is_worth_halving(a, size, inner):
-        return product(a, b, transpose_a, transpose_b)
+        return product(a, b, transpose_a, transpose_b, exact)
     halves = slice(size // 2), slice(size // 2, size)
     top, bottom = (a[:, :, half] if transpose_a else a[:, half] for half in halves)
     left, right = (b[:, half] if transpose_b else b[:, :, half] for half in halves)
-    corner = product(top, right, transpose_a, transpose_b)
-    upper = [symmetric_product(top, left, transpose_a, transpose_b), corner]
-    lower = [transposed(corner), symmetric_product(bottom, right, transpose_a, transpose_b)]
+    corner = product(top, right, transpose_a, transpose_b, exact)
+    upper = [symmetric_product(top, left, transpose_a, transpose_b, exact), corner]
+    lower = [transposed(corner), symmetric_product(bottom, right, transpose_a, transpose_b, exact)]
     return backend.concatenate([backend.concatenate(upper, 2), backend.concatenate(lower, 2)], 1)
 
 
@@ -36,9 +42,12 @@ def _is_worth_halving(a: Tensor, size: int, inner: int) -> bool:
 
 
 def quadratic(x: Tensor, b: Any, c: Any) -> Tensor:
-    """`b * x + c * (x @ x)` for symmetric matrices, in one operation if there is one. `b` and `c` may be stacks."""
+    """`b * x + c * (x @ x)` for symmetric matrices, in one operation if there is one. `b` and `c` may be stacks.
+
+    The device may round the factors, as it does for `@`.
+    """
     if _is_worth_halving(x, *x.shape[1:]):
-        return b * x + c * symmetric_product(x, x)
+        return b * x + c * symmetric_product(x, x, exact=False)
     return backend.quadratic(x, b, c)
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,6 +15,7 @@ from keras_optx.backends.placement import Placement
 from keras_optx.backends.types import Function, Remote, Rows, StepFunction, Tensor, Variable
 
 BITWISE = ("bitwise_and", "bitwise_xor", "bitwise_right_shift")
+DROPPED_BITS = {"tf32": 13, "bf16": 16}
 _CONDITIONS = ("less", "less_equal", "equal", "isfinite")
 
 
@@ -109,7 +111,23 @@ class Backend(Placement, abc.ABC):
     # Stacks of matrices.
 
     def product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+        """The device's fastest product, for which it may round float32 factors to TF32 or bfloat16."""
         return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+    def exact_product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+        """A product that keeps the digits which the device would round away, by multiplying those separately."""
+        multiply = functools.partial(self.product, transpose_a=transpose_a, transpose_b=transpose_b)
+        if self.dtype_of(a) != "float32" or not (dropped := self.bits_dropped_in_products()):
+            return multiply(a, b)
+        kept = self.literal(-1 << dropped, "int32")
+        a_high, b_high = (
+            self.bitcast(self.functions["bitwise_and"](self.bitcast(x, "int32"), kept), "float32") for x in (a, b)
+        )
+        return multiply(a_high, b_high) + (multiply(a - a_high, b_high) + multiply(a, b - b_high))
+
+    def bits_dropped_in_products(self) -> int:
+        """How many of a float32 factor's last bits `product` ignores: a value of `DROPPED_BITS`, or 0."""
+        return 0
 
     def quadratic(self, x: Tensor, b: Any, c: Any) -> Tensor:
         """`b * x + c * (x @ x)`. Each of the two is a Python number, or has one number for each matrix."""

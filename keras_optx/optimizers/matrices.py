@@ -70,12 +70,14 @@ class Side(NamedTuple):
     name: str
     axis: int  # In a stack.
 
-    def gram(self, x: Tensor) -> Tensor:
-        return symmetric_product(x, x, transpose_a=self.axis == 2, transpose_b=self.axis == 1)
+    def gram(self, x: Tensor, exact: bool = True) -> Tensor:
+        return symmetric_product(x, x, transpose_a=self.axis == 2, transpose_b=self.axis == 1, exact=exact)
 
-    def mixed(self, x: Tensor, by: Tensor, transposed: bool = False) -> Tensor:
+    def mixed(self, x: Tensor, by: Tensor, transposed: bool = False, exact: bool = True) -> Tensor:
         """`by @ x` on the left, and `x @ by.T` on the right."""
-        return product(by, x, transpose_a=transposed) if self.axis == 1 else product(x, by, transpose_b=not transposed)
+        if self.axis == 1:
+            return product(by, x, transpose_a=transposed, exact=exact)
+        return product(x, by, transpose_b=not transposed, exact=exact)
 
 
 LEFT, RIGHT = Side("left", 1), Side("right", 2)

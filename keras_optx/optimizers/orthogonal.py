@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_optx import stacks
 from keras_optx.optimizers.matrices import LEFT, RIGHT
-from keras_optx.stacks import Tensor, symmetric_product
+from keras_optx.stacks import Tensor
 
 Quintic = Sequence[Any]  # The a, b and c of `a * s + b * s**3 + c * s**5`.
 
@@ -21,11 +21,11 @@ _MARGIN = 1.05  # Past the largest singular value, where rounding can carry one 
 def orthogonalized(x: Tensor, quintics: Sequence[Quintic], in_bfloat16: bool = False) -> Tensor:
     """Applies each polynomial in turn to the singular values of each matrix, over its norm.
 
-    A step multiplies `x` by a polynomial of its Gram matrix. Where that is much the smaller, several steps are taken
-    on it alone, and `x` is multiplied once.
+    A step multiplies `x` by a polynomial of its Gram matrix. Where that is much the smaller, two steps are taken on it
+    alone, and `x` is multiplied once. The iteration corrects its own rounding, so the device may round its products.
     """
     short, long = sorted(x.shape[1:])
-    stride = 1 if long <= 1.5 * short else 2 if in_bfloat16 else 3  # Each one more multiplies the rounding by 12.
+    stride = 1 if long <= 1.5 * short else 2  # A third step can diverge if the factors are rounded to bfloat16.
     size = stacks.norm(x) + SMALLEST_NORM
     if not in_bfloat16:
         return _iterated(x / size, quintics, stride)
@@ -38,18 +38,19 @@ def orthogonalized(x: Tensor, quintics: Sequence[Quintic], in_bfloat16: bool = F
 def _iterated(x: Tensor, quintics: Sequence[Quintic], stride: int) -> Tensor:
     side = LEFT if x.shape[1] <= x.shape[2] else RIGHT
     identity = stacks.identity(x.shape[side.axis], x)
+    times = functools.partial(stacks.symmetric_product, exact=False)
 
     def factor_of(gram: Tensor, a: Any, b: Any, c: Any) -> Tensor:
         return stacks.quadratic(gram, b, c) + stacks.cast_like(a, x) * identity
 
     for first in range(0, len(quintics), stride):
-        gram = side.gram(x)
+        gram = side.gram(x, exact=False)
         factor = whole = factor_of(gram, *quintics[first])
         for quintic in quintics[first + 1 : first + stride]:  # All of these commute.
-            gram = symmetric_product(symmetric_product(factor, gram), factor)
+            gram = times(times(factor, gram), factor)
             factor = factor_of(gram, *quintic)
-            whole = symmetric_product(factor, whole)
-        x = side.mixed(x, whole)
+            whole = times(factor, whole)
+        x = side.mixed(x, whole, exact=False)
     return x
 
 

@@ -68,6 +68,7 @@ class _Preconditioned(Optimizer):
     """Keeps the Gram matrices of each side that is short enough."""
 
     largest_gradient = None  # It has a lower bound of its own.
+    decomposes = True
     defaults = {"learning_rate": 0.003, "weight_decay": 0.004}
     positional: ClassVar[tuple[str, ...]] = ("beta_1", "beta_2", "epsilon", "precondition_frequency")
     beta_1 = Number("[0, 1)", default=0.9)
@@ -113,8 +114,9 @@ def _shampoo_direction(
     kept = vars(state)
     for side in sides:
         renewed = functools.partial(_inverse_root, _add_to_gram(side, g, decay, kept), 2 * len(sides), epsilon)
-        (kept[f"{side.name}_root"],) = when(is_due, renewed, kept[f"{side.name}_root"])
-        x = side.mixed(x, kept[f"{side.name}_root"])
+        (root,) = when(is_due, renewed, kept[f"{side.name}_root"])
+        kept[f"{side.name}_root"] = root
+        x = stacks.where(root[:, :1, :1], side.mixed(x, root), x)  # A root is 0 until a decomposition has succeeded.
     if tuple(size.shape[1:]) != (1, 1):  # Where a variable is several matrices, this is Adam's step for each.
         size = stacks.norm(size)
     length = stacks.norm(x)

@@ -40,6 +40,9 @@ class UpdateStage(Stage):
     # A rule that squares the gradient sees no larger finite element. For float64, the bound is the 8th power of this.
     largest_gradient: ClassVar[float | None] = 2.0**60
     decays_in_rule: ClassVar[bool] = False  # Whether the rule applies `weight_decay` itself, in every mode.
+    decomposes: ClassVar[bool] = (
+        False  # Whether the rule takes eigenvectors or a QR, which TensorFlow's XLA is slow at.
+    )
 
     @staticmethod
     def before_rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:

@@ -48,13 +48,17 @@ class JaxBackend(Backend):
     def max(self, x: Tensor, axis: int | None = None) -> Tensor:
         return jnp.max(x, axis)
 
+    def exact_product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+        with jax.default_matmul_precision("highest"):
+            return self.product(a, b, transpose_a, transpose_b)
+
     def has_bfloat16_products(self) -> bool:
         """On a CPU, XLA's are no faster than in float32."""
         return not self.is_cpu_only() and super().has_bfloat16_products()
 
     def cuda_generations(self) -> list[int]:
-        known = (str(getattr(device, "compute_capability", "")).partition(".")[0] for device in jax.local_devices())
-        return [int(major) for major in known if major.isdigit()]
+        gpus = [device for device in jax.local_devices() if "cuda" in device.client.platform_version.lower()]
+        return [int(gpu.compute_capability.partition(".")[0]) for gpu in gpus]
 
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return jnp.linalg.eigh(x)

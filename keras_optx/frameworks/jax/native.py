@@ -43,11 +43,7 @@ class JaxHost(NativeHost):
     def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
         if jax.default_backend() == "cpu":
             return _Place("cpu", is_forced)
-        return (
-            _Place("cuda", True)
-            if is_forced and "cuda" in jax.local_devices()[0].client.platform_version.lower()
-            else None
-        )
+        return _Place("cuda", True) if is_forced and backend.cuda_generations() else None
 
     def on(self, place: _Place) -> "JaxLowering":
         return JaxLowering(place, _checked_architectures() if place.platform == "cuda" else [])

@@ -1,6 +1,7 @@
 """TensorFlow."""
 
 import contextlib
+import functools
 import gc
 import re
 import secrets
@@ -14,7 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends.base import Backend
+from keras_optx.backends.base import DROPPED_BITS, Backend
 from keras_optx.backends.types import Function, Rows, StepFunction, Tensor, Variable
 from keras_optx.frameworks.tensorflow import graphs, internals, replicas
 from keras_optx.frameworks.tensorflow.placement import TensorFlowPlacement, inner
@@ -25,7 +26,6 @@ _DTYPES = {dtype.name: dtype for dtype in (tf.float32, tf.float64, tf.float16, t
 class TensorFlowBackend(TensorFlowPlacement, Backend):
     name = "tensorflow"
     fit_keeps_its_trace = True
-    scalar_dtype = "float64"
     has_strategies = finds_variables = has_sparse_lookups = has_uncompiled_graphs = True
     has_stateless_apply = False
     functions = {
@@ -66,6 +66,11 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
     def __init__(self) -> None:
         self._owners: dict[int, weakref.ref[Variable]] = {}  # By the id of the `tf.Variable` inside.
 
+    @functools.cached_property
+    def scalar_dtype(self) -> str:  # type: ignore[override]
+        """Apple's GPUs have no float64, and neither have most of Intel's, which TensorFlow calls XPUs."""
+        return "float32" if internals.has_apple_gpu() or tf.config.list_physical_devices("XPU") else "float64"
+
     @property
     def portable_name(self) -> str:
         return "xla" if self.in_xla() or internals.may_use_xla() else "plain"
@@ -101,13 +106,22 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
     def product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
         return tf.matmul(a, b, transpose_a, transpose_b)
 
+    def bits_dropped_in_products(self) -> int:
+        if tf.config.list_logical_devices("TPU"):
+            return DROPPED_BITS["bf16"]
+        has_tf32 = max(self.cuda_generations(), default=0) >= 8
+        return DROPPED_BITS["tf32"] if has_tf32 and tf.config.experimental.tensor_float_32_execution_enabled() else 0
+
     def cuda_generations(self) -> list[int]:
-        details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+        gpus = tf.config.get_visible_devices("GPU") if tf.test.is_built_with_cuda() else []
+        details = map(tf.config.experimental.get_device_details, gpus)
         return [gpu["compute_capability"][0] for gpu in details if "compute_capability" in gpu]
 
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        values, vectors = self._decomposed(x, with_values=True) or tf.linalg.eigh(x)
-        return values, vectors
+        # cuSOLVER can fail on a float32 matrix of low rank, and a graph could not catch the error.
+        wide = x if self.in_xla() or self.is_cpu_only() else self.cast(x, self.scalar_dtype)
+        values, vectors = self._decomposed(x, with_values=True) or tf.linalg.eigh(wide)
+        return tf.cast(values, x.dtype), tf.cast(vectors, x.dtype)
 
     def orthonormal(self, x: Tensor) -> Tensor:
         return (self._decomposed(x, with_values=False) or tf.linalg.qr(x))[0]
@@ -115,7 +129,7 @@ class TensorFlowBackend(TensorFlowPlacement, Backend):
     def _decomposed(self, x: Tensor, with_values: bool) -> Sequence[Tensor] | None:
         from keras_optx.frameworks.tensorflow import decompositions
 
-        return decompositions.natively(x, with_values) if self.in_xla() and self.is_cpu_only() else None
+        return decompositions.natively(x, with_values) if self.in_xla() else None
 
     def sorted_along(self, x: Tensor, keys: Tensor, axis: int) -> Tensor:
         return tf.gather(x, tf.argsort(keys, stable=True), axis=axis, batch_dims=1)

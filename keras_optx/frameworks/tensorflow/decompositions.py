@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_optx import lowering
-from keras_optx.backends import Tensor
+from keras_optx.backends import Tensor, backend
 from keras_optx.frameworks.tensorflow import xla
 from keras_optx.native.cache import Library
 from keras_optx.native.toolchain import Compiler, NativeUnavailableError, find_compiler, read
@@ -18,18 +18,23 @@ _SLOW_IN_XLA = 256
 
 def natively(x: Tensor, with_values: bool) -> Sequence[Tensor] | None:
     """The eigenvalues and their vectors, or else the Q of QR; or `None` where XLA has to do it."""
-    mode, obstacle, _ = lowering.situation()
-    obstacle = "the mode is `portable`" if mode == "portable" else obstacle or _failure()
-    if obstacle:
+    if obstacle := _obstacle():
         if x.shape[-1] >= _SLOW_IN_XLA:
             warnings.warn(
-                f"This optimizer's decompositions run in XLA, since {obstacle}. On a CPU they take seconds for a large "
+                f"This optimizer's decompositions run in XLA, since {obstacle}. They can take seconds for a large "
                 "matrix. Use `jit_compile=False`, or a lower `max_precondition_dim`.",
                 stacklevel=1,
             )
         return None
     results = [tf.TensorSpec(x.shape[:-1], x.dtype), x] if with_values else [x]
     return xla.custom_call(_TARGET, "CPU", [x], results)
+
+
+def _obstacle() -> str | None:
+    mode, obstacle, _ = lowering.situation()
+    if not backend.is_cpu_only():
+        return "the step is compiled for a GPU"
+    return "the mode is `portable`" if mode == "portable" else obstacle or _failure()
 
 
 @functools.cache

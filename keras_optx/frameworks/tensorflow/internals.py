@@ -64,10 +64,13 @@ FOR_CHECKPOINTS = PrivateParts(
 )
 
 
+def has_apple_gpu() -> bool:
+    return platform.system() == "Darwin" and bool(tf.config.list_physical_devices("GPU"))
+
+
 def may_use_xla() -> bool:
     """Keras's reasons for doing without it: Apple's GPUs have none, and it is not always deterministic."""
-    is_apple_gpu = platform.system() == "Darwin" and tf.config.list_physical_devices("GPU")
-    return not is_apple_gpu and not FOR_XLA.absence and not FOR_XLA.is_deterministic()
+    return not has_apple_gpu() and not FOR_XLA.absence and not FOR_XLA.is_deterministic()
 
 
 @functools.cache

@@ -85,7 +85,7 @@ class TensorFlowLowering(NativeLowering):
                 columns=handles,
                 gradients=[g.values for g in gradients] if is_sparse else gradients,
                 orders=[g.order for g in gradients] if is_sparse else [],
-                scalars=scalars,
+                scalars=[_backend.cast(scalar, "float64") for scalar in scalars],
                 program=program.text,
                 visit=job.visit.value,
                 mark_column=job.mark_column,
@@ -94,7 +94,7 @@ class TensorFlowLowering(NativeLowering):
             if not program.norms:
                 return []
             norms.set_shape([len(program.norms), len(job.columns)])
-            return tf.unstack(norms)
+            return tf.unstack(_backend.cast(norms, _backend.scalar_dtype))
 
         return run
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from keras_optx.backends import keras_internals
-from keras_optx.backends.base import BITWISE, Backend
+from keras_optx.backends.base import BITWISE, DROPPED_BITS, Backend
 from keras_optx.backends.placement import Tables
 from keras_optx.backends.types import Function, Rows, Tensor, Variable
 from keras_optx.frameworks.torch import ddp, lookups, memory, parallel
@@ -27,7 +28,7 @@ _FORM = operator.attrgetter("shape", "dtype", "layout")
 class TorchBackend(Backend):
     name = "torch"
     portable_name = "plain"
-    scalar_dtype = "float32" if torch.backends.mps.is_available() else "float64"
+    scalar_dtype = "float32" if torch.backends.mps.is_available() or torch.xpu.is_available() else "float64"
     narrows_initial_values = writes_in_place = hands_over_gradients = True
     updates_rows_of_shards = False
     functions = {
@@ -106,6 +107,11 @@ class TorchBackend(Backend):
             return self.sum_of_squares(x.reshape(-1, x.shape[-1] if x.ndim else 1), -1).sum()
         return torch.linalg.vector_norm(x, dim=-1).square() if axis == -1 else torch.sum(x * x, axis)
 
+    def bits_dropped_in_products(self) -> int:
+        """None by default, but many scripts call `torch.set_float32_matmul_precision`."""
+        library = torch.backends.mkldnn if self.is_cpu_only() else torch.backends.cuda
+        return DROPPED_BITS.get(library.matmul.fp32_precision, 0)
+
     def quadratic(self, x: Tensor, b: Any, c: Any) -> Tensor:
         beta, alpha = map(_as_one_number, (b, c))
         if beta is None or alpha is None:
@@ -113,14 +119,16 @@ class TorchBackend(Backend):
         return torch.baddbmm(x, x, x, beta=beta, alpha=alpha)
 
     def cuda_generations(self) -> list[int]:
-        return [torch.cuda.get_device_capability(i)[0] for i in range(torch.cuda.device_count())]
+        count = torch.cuda.device_count() if torch.version.cuda else 0  # ROCm's cards pass for CUDA's.
+        return [torch.cuda.get_device_capability(i)[0] for i in range(count)]
 
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        try:
+        with contextlib.suppress(torch.linalg.LinAlgError):  # It is raised for the whole stack if one matrix fails.
             values, vectors = _decomposed(torch.linalg.eigh, x)
-        except torch.linalg.LinAlgError:
-            return x[:, 0] * torch.nan, x * torch.nan
-        return values, vectors
+            if vectors.isfinite().all():
+                return values, vectors
+        values, vectors = zip(*map(_eigh_in_float64, x), strict=True)
+        return torch.stack(values), torch.stack(vectors)
 
     def orthonormal(self, x: Tensor) -> Tensor:
         return _decomposed(torch.linalg.qr, x)[0]
@@ -325,6 +333,20 @@ def _decomposed(decompose: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> S
         return decompose(x)
     except NotImplementedError:  # As on Apple's GPUs.
         return [part.to(x.device) for part in decompose(x.cpu())]
+
+
+def _eigh_in_float64(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """A second attempt, on the CPU. cuSOLVER can fail on a float32 matrix of low rank."""
+    with contextlib.suppress(torch.linalg.LinAlgError):
+        values, vectors = torch.linalg.eigh(matrix.cpu().double())
+        if vectors.isfinite().all():
+            return values.to(matrix), vectors.to(matrix)
+    warnings.warn(
+        f"The optimizer could not decompose a matrix of {len(matrix)} x {len(matrix)}, even in float64. That variable "
+        "keeps its last preconditioner, and the others are not affected.",
+        stacklevel=1,
+    )
+    return matrix[0] * torch.nan, matrix * torch.nan
 
 
 def _as_one_number(x: Any) -> float | None:
