@@ -230,22 +230,24 @@ SUITES = {
 }
 
 _FULL = "AdamW + clip + average"
+_FUSED, _STOCK = ("PyTorch fused", "torch:adam:-"), ("Keras", "keras:adam:torch")
+_FITTED = ("mlp", "deep", "recommender")
+# A process takes long to start there, and a GPU has room for many, so the heats are large.
 GPU_SUITES = {
     "gpu-torch": [
-        _on_torch(
-            "Adam",
-            "bert",
-            "adam",
-            ("a copy of as many bytes", "torch:copy:-"),
-            ("PyTorch fused", "torch:adam:-"),
-            ("Keras, JAX", "keras:adam:jax"),
-        ),
-        *(_on_torch(_FULL, name, "full", ("PyTorch", "torch:full:-")) for name in ("bert", "resnet50")),
-        *(_on_torch("Adam", name, "adam", ("Keras", "keras:adam:torch")) for name in ("resnet50", "small")),
-        _on_torch("Adam", "tiny", "adam", ("PyTorch fused", "torch:adam:-")),
-        _on_torch("lazy Adam", "sparse", "lazy", ("PyTorch SparseAdam", "torch:lazy:-")),
+        [
+            *_on_torch("Adam", "bert", "adam", ("a copy of as many bytes", "torch:copy:-"), _FUSED, _STOCK),
+            *_on_torch("Adam with 8bit slots", "bert", "8bit-slots", _FUSED),
+            *_on_torch(_FULL, "bert", "full", ("PyTorch", "torch:full:-"), ("Keras", "keras:full:torch")),
+        ],
+        [
+            *(row for name in ("resnet50", "small", "tiny") for row in _on_torch("Adam", name, "adam", _FUSED, _STOCK)),
+            *_on_torch("lazy Adam", "sparse", "lazy", ("PyTorch SparseAdam", "torch:lazy:-")),
+            *_on_torch("Muon", "transformer", "Muon", ("Keras", "keras:Muon:torch")),
+        ],
+        [row for name in _FITTED for row in _fit(name, "torch", ["native"])],
     ],
-    "gpu-jax": [_under_xla("resnet50", "full", "jax"), _fit("recommender", "jax", ["native"])],
+    "gpu-jax": [[row for name in _FITTED for row in _fit(name, "jax")]],
     "gpu-tensorflow": [
         _under_xla("resnet50", "full", "xla"),
         _rows("Adam, bert", "bert", "optx:adam:graph", ("Keras, XLA", "keras:adam:xla")),

@@ -25,11 +25,9 @@ START = time.monotonic()
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
     "PYTHONUNBUFFERED": "1",
-    # Many processes share the GPU, and compare with float32 arithmetic.
+    # Many processes share the GPU.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    "NVIDIA_TF32_OVERRIDE": "0",
-    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
 }
 CONFORMANCE = "tests/optimizers/test_conformance.py"
 FEATURES = ["tests/step", "tests/engine", "tests/test_guards.py", "tests/test_rules.py", "tests/saving"]
@@ -79,10 +77,16 @@ def tests_of(backend, every):
         return Check(backend, title, python("-m", "pytest", *options, *arguments))
 
     rows = pytest("rows in `fit`, and the custom call", 2, "tests/engine/test_lookups.py", "tests/lowering/test_xla.py")
+    products = pytest("matrix methods, with the device's own products", 1, "tests/optimizers/test_accelerators.py")
     if backend == "jax":
-        return [rows, pytest("both steps against Keras and the formulas", 3, CONFORMANCE, "tests/step/test_half.py")]
+        return [
+            rows,
+            products,
+            pytest("both steps against Keras and the formulas", 3, CONFORMANCE, "tests/step/test_half.py"),
+        ]
     checks = [
         rows,
+        products,
         pytest("the native step against stock Keras and the formulas", 4, CONFORMANCE, "-k", "native"),
         pytest("the portable step against the formulas", 1, CONFORMANCE, "-k", "portable"),
         pytest("sparse rows, half precision, fit, guards and saving", 4, *FEATURES, "-k", "not portable"),
@@ -99,7 +103,9 @@ def sanitizers_of(backend):
         print("compute-sanitizer is not installed, so its checks are left out.")
     # Without the allocator's pool, a write past a tensor's end is a write past an allocation's.
     start = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "TF_GPU_ALLOCATOR=cuda_malloc", sanitizer, "--error-exitcode=1"]
-    step = ["--kernel-name=kns=optx_", *python("-m", "keras_optx.commands.first_use", "gpu:0", "native-cuda")]
+    # It would also attach to the compilers that XLA starts, which ends the process.
+    ours_alone = ["--kernel-name=kns=optx_", "--target-processes=application-only"]
+    step = [*ours_alone, *python("-m", "keras_optx.commands.first_use", "gpu:0", "native-cuda")]
     tools = ("memcheck", "racecheck", "synccheck") if sanitizer else ()
     return [Check(backend, tool, [*start, f"--tool={tool}", *step]) for tool in tools]
 

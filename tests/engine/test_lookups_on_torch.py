@@ -156,7 +156,7 @@ def test_other_transformations_in_the_scope():
     layer.build()
     table = layer.embeddings.value
     with ox.sparse_gradients(layer):
-        (rows,) = torch.autograd.grad(layer(ids)[:, 0], table, torch.eye(3), is_grads_batched=True)
+        (rows,) = torch.autograd.grad(layer(ids)[:, 0], table, keras.ops.eye(3), is_grads_batched=True)
         assert rows[..., 0].tolist() == [[1, 0, 0], [1, 0, 0], [0, 0, 1]]
         assert torch.func.grad(lambda x: (layer(ids) * x).sum())(torch.tensor(1.0)) == 3
 
