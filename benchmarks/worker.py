@@ -43,7 +43,7 @@ def main(workload, contestant):
         os.environ.update(CXX="g++ -Wfatal-errors -Dtensorflow=0")
     choose_backend(mode, "portable" if "portable" in options else "native")
     # On a GPU the host runs ahead, as it does in training, and the slower of the two sets the time.
-    repeats = 1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else 20
+    repeats = 1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or workload.startswith("fit") else 20
     steps_per_call = 1
     if workload.startswith("fit"):
         step, steps_per_call = steps.fit_epoch(workload, recipe, library, mode)
