@@ -1,6 +1,7 @@
 """Optimizers by name, and from their stock Keras twins."""
 
 import difflib
+import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,9 @@ from keras_optx.engine.roster import Exclusions
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.saving import stock
+from keras_optx.saving.matching import Loading
 from keras_optx.settings.selection import Selection
+from keras_optx.state import blocks
 
 BY_NAME: dict[str, type[Optimizer]] = {name.lower(): getattr(optimizers, name) for name in optimizers.__all__}
 
@@ -51,6 +54,19 @@ def _is_stock(optimizer: object) -> bool:
     return type(optimizer).__module__.startswith("keras.") and type(optimizer).__name__.lower() in BY_NAME
 
 
+def has_twin(cls: type) -> bool:
+    """Whether `cls` is one of our classes, and this Keras has one of the same name and formulas."""
+    twin = getattr(keras.optimizers, cls.__name__, None)
+    if twin is None or cls not in BY_NAME.values():
+        return False
+    return cls is not optimizers.Muon or "rms_rate" in inspect.signature(twin.__init__).parameters
+
+
+def unbuilt_twin(optimizer: keras.optimizers.Optimizer) -> Optimizer:
+    """Our optimizer of the same name as one of Keras's, with its arguments."""
+    return BY_NAME[type(optimizer).__name__.lower()](**keras_internals.stock_arguments(optimizer))
+
+
 def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
     """Our version of one of Keras's optimizers, with its arguments, its exclusions and a copy of its state."""
     if isinstance(optimizer, Optimizer | LossScaleOptimizer):
@@ -58,11 +74,11 @@ def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
         return _from_loss_scaling(optimizer)
     if not _is_stock(optimizer):
-        twins = [cls.__name__ for cls in BY_NAME.values() if hasattr(keras.optimizers, cls.__name__)]
+        twins = [cls.__name__ for cls in BY_NAME.values() if has_twin(cls)]
         raise ValueError(f"Argument `optimizer` must be Keras's own {', '.join(twins)}. Received: {optimizer!r}")
-    if type(optimizer).__name__ == "Muon" and not hasattr(optimizer, "rms_rate"):
-        raise ValueError("This Keras's `Muon` computes something else than ours, which is that of later releases.")
-    ours = BY_NAME[type(optimizer).__name__.lower()](**keras_internals.stock_arguments(optimizer))
+    if not has_twin(BY_NAME[(name := type(optimizer).__name__).lower()]):
+        raise ValueError(f"This Keras's `{name}` computes something else than ours, which is that of later releases.")
+    ours = unbuilt_twin(optimizer)
     keys, names = keras_internals.stock_exclusions(optimizer)
     engine, _, io = parts_of(ours)
     if keys or names:
@@ -70,7 +86,7 @@ def from_keras(optimizer: keras.optimizers.Optimizer) -> Any:
         engine.roster.exclusions = Exclusions(listed, names)
     if optimizer.built:
         ours.build(keras_internals.stock_variables(optimizer))
-    stock.adopt_state(engine, io, optimizer)
+    io.restore(stock.state_of(engine, io, optimizer), Loading())
     if not engine.store.entries and int(backend.to_numpy(engine.iterations)):
         warnings.warn(
             "The optimizer has taken steps but has no state for its variables, so that starts afresh. Keras loses it "
@@ -84,6 +100,10 @@ def _from_loss_scaling(wrapper: keras.optimizers.LossScaleOptimizer) -> LossScal
     inner = from_keras(wrapper.inner_optimizer)
     ours = LossScaleOptimizer(inner, wrapper.initial_scale, wrapper.dynamic_growth_steps, wrapper.name)
     if wrapper.built:
-        ours.dynamic_scale.assign(wrapper.dynamic_scale)
-        ours.step_counter.assign(wrapper.step_counter)
+        copy_loss_scale(wrapper, ours)
     return ours
+
+
+def copy_loss_scale(source: keras.optimizers.LossScaleOptimizer, target: keras.optimizers.LossScaleOptimizer) -> None:
+    for name in ("dynamic_scale", "step_counter"):
+        blocks.assign(getattr(target, name), getattr(source, name))

@@ -18,7 +18,7 @@ from keras_optx.guards import MAX_GUARDS, Guard
 from keras_optx.ir.expression import Value
 from keras_optx.saving import configs, weight_files
 from keras_optx.saving.state import StateIO
-from keras_optx.settings import DEFAULT, Settings, hyperparameters
+from keras_optx.settings import DEFAULT, RATE, Settings, hyperparameters
 from keras_optx.settings.groups import Group, Groups
 from keras_optx.settings.hyperparameters import Choice, Flag, Integer, LossScale, Number, Period, Setting
 from keras_optx.settings.roles import ByRole, Role
@@ -52,7 +52,8 @@ def release_of(optimizer: "Optimizer") -> Release:
 
 def entries_for(optimizer: "Optimizer", action: Action, given: Any) -> tuple[Entry, ...]:
     """Those of a call's variables. New ones get their state through `build`, which a subclass may override."""
-    engine, stepper, _ = parts_of(optimizer)
+    engine, stepper, io = parts_of(optimizer)
+    io.before_training()
     variables: Any = stepper.variables_for(action, given)
     if (entries := stepper.entries_of_last_call(variables)) is not None:
         return entries
@@ -271,8 +272,6 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
             reports.warn_of_idle_options(engine)
         self._io.after_build([entry for entry in entries if entry.index >= known])
         self._release.after_build(entries, self._io.is_built_by_keras)
-        if not self._io.is_built_by_keras:  # `evaluate` builds too.
-            self._io.drop_finished_run()
 
     @backend.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None) -> None:
@@ -365,17 +364,18 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def learning_rate(self, value: Any) -> None:
         variable = self._engine.rate_variable
         if callable(value):
-            self._engine.change({(DEFAULT, "learning_rate"): value})
+            self._engine.change({RATE: value})
             self._engine.rescale_schedule(1.0)
             self._learning_rate = value
             if variable is not None:
                 self._untrack_variable(variable)
         elif variable is None:
             self._engine.rescale_schedule(reports.scale_that_gives(self._engine, value))
+            self._engine.note_assignments({RATE: float(value)})
         elif hyperparameters.as_float(value) is None and (keras.ops.is_tensor(value) or backend.is_variable(value)):
             variable.assign(value)
         else:
-            self._engine.change({(DEFAULT, "learning_rate"): value})
+            self._engine.change({RATE: value})
             variable.assign(backend.constant(self._engine.settings["learning_rate"], variable.dtype))
 
     @property
@@ -508,8 +508,8 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
         arguments, exclusions, rate_scale = configs.read(config, custom_objects)
         optimizer = cls(**arguments)
-        engine, _, io = parts_of(optimizer)
-        engine.roster.exclusions, io.is_from_config = exclusions, True
+        engine = parts_of(optimizer).engine
+        engine.roster.exclusions = exclusions
         engine.rescale_schedule(rate_scale)
         return optimizer
 

@@ -4,9 +4,10 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -23,7 +24,15 @@ FOR_STEPS = PrivateParts(
     autocast_scope="keras.src.backend.common.variables:get_autocast_scope",
 )
 FOR_LOOKUPS = PrivateParts("sparse gradients", backend="keras.src:backend")
-FOR_FILES = PrivateParts("Keras's files", *(f"keras.src.saving.saving_lib:_{verb}_state" for verb in ("save", "load")))
+_MODEL_LOADERS = ("_load_model_from_fileobj", "_load_model_from_dir")
+FOR_FILES = PrivateParts(
+    "Keras's files",
+    *(
+        f"keras.src.saving.saving_lib:{name}"
+        for name in ("_save_state", "_load_state", "load_weights_only", *_MODEL_LOADERS)
+    ),
+    saving_lib="keras.src.saving:saving_lib",
+)
 FOR_FIT_ON_JAX = PrivateParts("`fit`", "keras:Model._get_jax_state")
 FOR_RESUMING = PrivateParts(
     "`Checkpoint`",
@@ -94,15 +103,29 @@ def wrap_take(wrapper: Callable[..., Any]) -> None:
 
 
 def wrap_trainer(name: str, wrapper: Callable[..., Any]) -> None:
-    """Likewise for a method that `keras.Model` inherits."""
-    trainer = next(cls for cls in keras.Model.__mro__ if name in vars(cls))
-    original = getattr(trainer, name)
+    """Replaces a method of `keras.Model` by one that calls `wrapper` with the original."""
+    _wrap(next(cls for cls in keras.Model.__mro__ if name in vars(cls)), name, wrapper)
+
+
+def wrap_loaders(of_weights: Callable[..., Any], of_model: Callable[..., Any], of_wrapper: Callable[..., Any]) -> None:
+    """Wraps what loads a file's weights, what loads a model or a pickle, and what loads an optimizer around others."""
+    if FOR_FILES.absence:  # Saving and loading say so.
+        return
+    _wrap(FOR_FILES.saving_lib, "load_weights_only", of_weights)
+    for name in _MODEL_LOADERS:
+        _wrap(FOR_FILES.saving_lib, name, of_model)
+    for cls in filter(None, (keras.optimizers.LossScaleOptimizer, getattr(keras.optimizers, "MultiOptimizer", None))):
+        _wrap(cls, "load_own_variables", of_wrapper)
+
+
+def _wrap(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(holder, name)
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(trainer, name, method)
+    setattr(holder, name, method)
 
 
 def unwrap(optimizer: keras.optimizers.Optimizer | None) -> Any:
@@ -122,16 +145,62 @@ def swaps_averages_by_the_models_order() -> bool:
     return tuple(map(int, keras.__version__.split(".")[:2])) < (3, 15)
 
 
-def save_scale(wrapper: keras.optimizers.LossScaleOptimizer, store: Any) -> None:
-    for i, variable in enumerate(wrapper._variables):
-        store[str(i)] = variable.numpy()
+def saved_own_values(store: Any) -> list[np.ndarray]:
+    """The scalars that a wrapper's saved variables begin with. Keras saves the wrapper's own first."""
+    names = set(store.keys())
+    arrays = (store[name] for name in itertools.takewhile(names.__contains__, map(str, itertools.count())))
+    return list(map(np.array, itertools.takewhile(lambda array: array.shape == (), arrays)))
 
 
-def saved_scale(wrapper: keras.optimizers.LossScaleOptimizer, store: Any) -> list[tuple[keras.Variable, Any]]:
-    """The wrapper's own variables, with their saved values. Keras's saves those first, once it is built."""
-    names, own = set(store.keys()), list(enumerate(wrapper._variables))
-    fits = all(str(i) in names and store[str(i)].shape == () for i, _ in own)
-    return [(variable, np.array(store[str(i)])) for i, variable in own] if fits else []
+def build_optimizer(model: keras.Model) -> None:
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+
+
+def optimizers_in(layer: keras.Layer) -> list[keras.optimizers.Optimizer]:
+    """The optimizers that a layer, or any within it, holds in its attributes."""
+    values = (value for inner in all_layers(layer) for value in _attributes_of(inner).values())
+    return list({id(optimizer): optimizer for value in values for optimizer in _optimizers_among(value)}.values())
+
+
+def replace_optimizers(layer: keras.Layer, replacements: Mapping[int, keras.optimizers.Optimizer]) -> None:
+    """Replaces optimizers, by their ids, in the attributes and the arguments of `compile` of a layer and its parts."""
+
+    def replaced(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: _with_replacements(value, replacements)
+            for name, value in values.items()
+            if any(id(optimizer) in replacements for optimizer in _optimizers_among(value))
+        }
+
+    for inner in all_layers(layer):
+        for name, value in replaced(_attributes_of(inner)).items():
+            setattr(inner, name, value)
+        if arguments := getattr(inner, "_compile_config", None):
+            arguments.config.update(replaced(arguments.config))
+        if getattr(inner, "train_function", None) is not None:
+            inner.train_function = None
+
+
+def _attributes_of(layer: keras.Layer) -> dict[str, Any]:
+    """Without those in which TensorFlow lists the others again."""
+    return {name: value for name, value in vars(layer).items() if not name.startswith("_self_")}
+
+
+def _optimizers_among(value: Any) -> list[keras.optimizers.Optimizer]:
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        return [optimizer for item in items for optimizer in _optimizers_among(item)]
+    return [value] if isinstance(value, keras.optimizers.Optimizer) else []
+
+
+def _with_replacements(value: Any, replacements: Mapping[int, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_replacements(item, replacements) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_with_replacements(item, replacements) for item in value]
+        return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+    return replacements.get(id(value), value)
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -283,7 +352,7 @@ def layout_like(variable: Any, rank: int) -> dict[str, Any]:
     return {"layout": keras.distribution.TensorLayout([*axes, *[None] * rank][:rank], mesh)} if mesh else {}
 
 
-def strategy_scope(model: keras.Model) -> AbstractContextManager[Any]:
+def strategy_scope(model: keras.Model | None) -> AbstractContextManager[Any]:
     strategy = getattr(model, "_distribute_strategy", None)  # Only TensorFlow's models have one.
     return strategy.scope() if strategy else contextlib.nullcontext()
 
@@ -347,6 +416,13 @@ def stock_rate(optimizer: keras.optimizers.Optimizer) -> Any:
 
 def stock_variables(optimizer: keras.optimizers.Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables)
+
+
+def chooser_of(multi: keras.optimizers.Optimizer) -> Callable[[Any], keras.optimizers.Optimizer]:
+    """A `MultiOptimizer`'s map, or else a function that gives the optimizer which it has chosen for a variable."""
+    if not multi.built or isinstance(multi._optimizer_map, keras.optimizers.OptimizerMap):
+        return multi._optimizer_map
+    return lambda variable: multi.optimizers[multi._var_to_optimizer_idx[stock_key(multi, variable)]]
 
 
 def stock_micro_batches(optimizer: keras.optimizers.Optimizer) -> keras.Variable:

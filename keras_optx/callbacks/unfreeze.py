@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_optx.backends import keras_internals
-from keras_optx.callbacks.base import Logs, OptimizerCallback
+from keras_optx.callbacks.base import Fit, Logs, OptimizerCallback
 from keras_optx.settings.groups import Group
 from keras_optx.settings.hyperparameters import check_integer
 
@@ -14,7 +14,7 @@ from keras_optx.settings.hyperparameters import check_integer
 class Unfreeze(OptimizerCallback):
     """Makes layers trainable in the middle of `fit`. Other variables keep their state; these start at `t = 1`.
 
-    With `Checkpoint` or `BackupAndRestore`, a run that is restarted after the unfreezing resumes where it was.
+    A run that was saved after the unfreezing resumes by `Checkpoint`, `BackupAndRestore` or `initial_epoch`.
 
     Args:
         layers: A layer, or a list of layers.
@@ -34,6 +34,10 @@ class Unfreeze(OptimizerCallback):
         self.epoch = check_integer(epoch, "epoch", 0)
         self._name = name
         self._hyperparameters = hyperparameters
+
+    def around(self, fit: Fit) -> AbstractContextManager[Any]:
+        self.set_model(fit.model)  # A `fit` with `initial_epoch` loads state before Keras calls this.
+        return super().around(fit)
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)

@@ -14,6 +14,7 @@ from keras_optx.engine.link import ModelLink
 from keras_optx.engine.roster import Roster
 from keras_optx.engine.traces import Traces
 from keras_optx.settings import DEFAULT, Key, Settings
+from keras_optx.settings.given import Given
 from keras_optx.settings.groups import Group, Groups, definition_of
 from keras_optx.settings.hyperparameters import is_dynamic
 from keras_optx.settings.roles import Role
@@ -44,6 +45,7 @@ class Engine:
     ) -> None:
         self.owner = owner
         self.settings = settings
+        self.given = Given(settings)
         self.pipeline = pipeline
         self.keras_variables = keras_variables
         self.iterations = keras_variables[0]
@@ -133,6 +135,7 @@ class Engine:
         reshaping = [key for key, value in changes.items() if settings.reshapes(key, value)]
         pooled = {name for _, name in reshaping} & self.pipeline.pooled_settings
         used_before = settings.used_by_any_group(pooled)
+        self.given.remember(changes)
         undoing = settings.put(changes)
         groups = {group for group, _ in changes}
         reaches_all = DEFAULT in groups or settings.used_by_any_group(pooled) != used_before
@@ -147,9 +150,15 @@ class Engine:
             raise
         if assigned is None:
             settings.changed.update(changes)
+            self.note_assignments(changes)
         else:
             settings.changed = assigned
         self._write_table(reached)
+
+    def note_assignments(self, assignments: Mapping[Key, Any]) -> None:
+        """What is assigned outside `fit` is the script's setting. What callbacks assign is the run's state."""
+        if not self.is_in_fit:
+            self.given.add(assignments)
 
     @exclusive
     def rescale_schedule(self, scale: float) -> None:

@@ -44,5 +44,10 @@ class ModelLink:
         compiled = getattr(self.model, "optimizer", None)
         return compiled if keras_internals.unwrap(compiled) is self._optimizer else None
 
+    def build_compiled(self) -> None:
+        """Builds the model's optimizer as `fit` is about to, if that is this optimizer or a wrapper around it."""
+        if self._optimizer in keras_internals.unwrap_all(getattr(self.model, "optimizer", None)):
+            keras_internals.build_optimizer(self.model)
+
     def bound_variables(self) -> list[Variable] | None:
         return None if (model := self.model) is None else model.trainable_variables

@@ -1,4 +1,4 @@
-"""The hyperparameters that are state: what constructors were given stays, and what was assigned since is saved."""
+"""The hyperparameters that are state. One that changed in the saved run comes back, unless the script sets another."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
 from keras_optx.saving.checks import State
-from keras_optx.settings import DEFAULT, FALL_BACK, Key, Settings, hyperparameters
+from keras_optx.saving.matching import Loading, OnMismatch
+from keras_optx.settings import DEFAULT, FALL_BACK, RATE, Key, given, hyperparameters
 from keras_optx.state import blocks
 
 # These belong to the code around the optimizer, which sets them again.
@@ -14,42 +15,90 @@ _NOT_RESTORED = (
     *("loss_scale_factor", "manual_accumulation", "shard_state", "release_gradients"),
     *("track_grad_norm", "track_variables"),
 )
-_RATE = (DEFAULT, "learning_rate")
-_DYNAMIC = "dynamic"
 
 
-def plain(value: Any) -> Any:
-    return _DYNAMIC if hyperparameters.is_dynamic(value) else hyperparameters.serialize(value)
+def take(engine: Engine) -> dict[str, Any]:
+    """The part of the state that is about hyperparameters."""
+    settings, rate = engine.settings, engine.rate_variable
+    return {
+        "learning_rate": None if rate is None else float(blocks.as_array(rate)),
+        "initial_learning_rate": engine.given[RATE][0],
+        "learning_rate_scale": settings.rate_scale,
+        "groups": engine.groups.names(),
+        "hyperparameters": [{name: given.plain(value) for name, value in own.items()} for own in settings.groups],
+        "changed": sorted([group, name] for group, name in settings.changed),
+        "given": [[*key, list(values)] for key, values in sorted(engine.given.values.items())],
+    }
 
 
-def changes_for(settings: Settings, state: State) -> dict[Key, Any]:
-    """What loading has to change: all that was assigned in either run."""
-    changes = {}
-    for group, name in {_RATE, *settings.changed, *map(tuple, state["changed"])}:
+class Resumed(NamedTuple):
+    """The hyperparameters that follow the saved run."""
+
+    changes: dict[Key, Any]
+    assigned: set[Key]  # All that then differ from the constructor's.
+    given: dict[Key, list[Any]]
+
+
+def resumed_from(engine: Engine, state: State, loading: Loading) -> Resumed:
+    """Decides whether the learning rate, and each hyperparameter that either run has assigned, follows the file."""
+    settings, numbers = engine.settings, _group_numbers(engine, state)
+    changed = {(numbers[group], name) for group, name in state["changed"]}
+    recorded = {(numbers[group], name): list(values) for group, name, values in state.get("given", ())}
+    saved_groups = dict(zip(numbers, state["hyperparameters"], strict=True))
+    changes, unedited = {}, {}
+    for key in {RATE, *settings.changed, *changed}:
+        group, name = key
         if name not in settings.specs:
             raise ValueError(f"The saved state sets `{name}`, which this optimizer does not have.")
         # A file from before an option existed leaves it as it is.
-        saved = state["hyperparameters"][group].get(name, settings[name] if group == DEFAULT else FALL_BACK)
-        own = settings.groups[group].get(name, FALL_BACK)
-        is_dynamic = saved == _DYNAMIC or hyperparameters.is_dynamic(own)
+        saved = saved_groups[group].get(name, settings[name] if group == DEFAULT else FALL_BACK)
+        ours = engine.given[key][:1] if loading.rolls_back else engine.given[key]
+        theirs = recorded.get(key) or _unrecorded(state, key, saved, ours if key in changed else None)
+        if loading.on_mismatch is not OnMismatch.LEAVE_OUT and not given.is_unedited(ours, theirs):
+            continue
+        unedited[key] = theirs
+        is_dynamic = saved == given.DYNAMIC or hyperparameters.is_dynamic(settings.groups[group].get(name))
         if not is_dynamic and name not in _NOT_RESTORED:
-            changes[group, name] = saved if saved is FALL_BACK else hyperparameters.deserialize(saved)
+            changes[key] = saved if saved is FALL_BACK else hyperparameters.deserialize(saved)
     if state["hyperparameters"][DEFAULT]["manual_accumulation"]:
         changes[DEFAULT, "manual_accumulation"] = True
-    return changes
+    return Resumed(changes, (settings.changed - changes.keys()) | (changed & changes.keys()), unedited)
+
+
+def _group_numbers(engine: Engine, state: State) -> list[int]:
+    """For each saved group, its number here. Automatic names may have changed, and then the order tells."""
+    ours, theirs = engine.groups.names(), state["groups"]
+    if len(theirs) != len(ours):
+        raise ValueError(f"The saved state has the groups {theirs}, and this optimizer has {ours}.")
+    in_saved_order = theirs if set(theirs) == set(ours) else ours
+    return [DEFAULT, *(ours.index(name) + 1 for name in in_saved_order)]
+
+
+def _unrecorded(state: State, key: Key, saved: Any, ours: list[Any] | None) -> list[Any]:
+    """What the saved run's script gave, where the file does not say. `ours` stands in for what it cannot tell."""
+    values = ours or [given.described(saved)]
+    return [state["initial_learning_rate"], *values[1:]] if key == RATE else values
+
+
+def write(engine: Engine, state: State, resumed: Resumed) -> None:
+    engine.change(resumed.changes, resumed.assigned)
+    engine.given.values |= resumed.given
+    if RATE in resumed.given:
+        engine.rescale_schedule(float(state.get("learning_rate_scale", 1.0)))
+        if engine.rate_variable is not None and state["learning_rate"] is not None:
+            blocks.assign(engine.rate_variable, state["learning_rate"])
 
 
 class Snapshot(NamedTuple):
     values: Mapping[Key, Any]
     assigned: set[Key]
-    initial_rate: Any
     rate_scale: float
 
     @classmethod
-    def of(cls, engine: Engine, initial_rate: Any) -> "Snapshot":
+    def of(cls, engine: Engine) -> "Snapshot":
         values = {(group, name): v for group, own in enumerate(engine.settings.groups) for name, v in own.items()}
-        values[_RATE] = reports.current_rate(engine)
-        return cls(values, set(engine.settings.changed), initial_rate, engine.settings.rate_scale)
+        values[RATE] = reports.current_rate(engine)
+        return cls(values, set(engine.settings.changed), engine.settings.rate_scale)
 
     def holds_as(self, other: "Snapshot", key: Key) -> bool:
         own, theirs = self.values.get(key, FALL_BACK), other.values.get(key, FALL_BACK)
@@ -58,11 +107,11 @@ class Snapshot(NamedTuple):
 
 def undo(engine: Engine, before: Snapshot, after: Snapshot) -> None:
     """Takes back what changed between the two. What has been assigned since stays."""
-    now = Snapshot.of(engine, None)
+    now = Snapshot.of(engine)
     untouched = {key for key in {*before.values, *after.values} if now.holds_as(after, key)}
     back = {key: before.values.get(key, FALL_BACK) for key in untouched if not now.holds_as(before, key)}
     engine.change(back, assigned=before.assigned | (now.assigned - untouched))
     if now.rate_scale == after.rate_scale:
         engine.rescale_schedule(before.rate_scale)
-    if _RATE in back:
-        blocks.assign(engine.rate_variable, back[_RATE])
+    if RATE in back:
+        blocks.assign(engine.rate_variable, back[RATE])

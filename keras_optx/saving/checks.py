@@ -94,8 +94,13 @@ def check_form(state: Any, array: Callable[[Any], bool] = _array_of_numbers) -> 
     """All that can be checked without knowing the optimizer."""
     check_version(state)
     record = {"path": _text, "shape": [_whole_number], "dtype": _text, "counts": {str: _number}, "slots": {str: array}}
-    # The oldest files have none of these.
-    optional = {"frozen": [record], "model": _number_or_none, "arrivals": _count, "learning_rate_scale": _scale}
+    optional = {  # The oldest files have none of these.
+        "frozen": [record],
+        "model": _number_or_none,
+        "arrivals": _count,
+        "learning_rate_scale": _scale,
+        "given": [(_count, _text, [_plain_value])],
+    }
     form = {
         "class_name": _text,
         "iterations": _count,
@@ -110,7 +115,8 @@ def check_form(state: Any, array: Callable[[Any], bool] = _array_of_numbers) -> 
     }
     _match(state, form | {key: own for key, own in optional.items() if key in state})
     count = len(state["groups"]) + 1
-    if len(state["hyperparameters"]) != count or any(group >= count for group, _ in state["changed"]):
+    keys = [*state["changed"], *state.get("given", ())]
+    if len(state["hyperparameters"]) != count or any(key[0] >= count for key in keys):
         refuse_damage("the saved hyperparameters are not those of its groups.")
     _match(state["hyperparameters"][0], dict.fromkeys(("learning_rate", "manual_accumulation"), _plain_value))
     for own in (*state["variables"], *state.get("frozen", ())):
@@ -191,7 +197,7 @@ def _difference(saved: Sequence[State], variables: Sequence[Variable]) -> str:
     return (
         f" It has {len(theirs)} variables and the optimizer has {len(ours)}; only "
         f"{'the saved state' if longer is theirs else 'the optimizer'} has {odd or 'the last'}. Freeze or unfreeze "
-        "the same layers as when it was saved, or leave the optimizer out (`compile=False`, `skip_mismatch=True`)."
+        "the same layers as when it was saved."
     )
 
 

@@ -6,7 +6,7 @@ or the model lists its variables, and then the path, which automatic names can c
 
 import collections
 import enum
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from keras_optx.backends import Variable, backend
@@ -29,6 +29,9 @@ class OnMismatch(enum.Enum):
 class Loading(NamedTuple):
     on_mismatch: OnMismatch = OnMismatch.REFUSE
     in_file: Candidates | None = None  # The weights of the model whose file holds the state.
+    has_waited: bool = False  # Whether the state was read earlier, so that layers may have been frozen since.
+    must_cover: Collection[Entry] = ()  # The state does not fit if it has no record for one of these.
+    rolls_back: bool = False  # Whether the state also replaces what the script has assigned since construction.
 
 
 class Parked(NamedTuple):
@@ -39,11 +42,10 @@ class Parked(NamedTuple):
 
 
 class Match:
-    """Raises if `state` does not fit. If it `has_waited` for the first `build`, layers may have been frozen since."""
+    """Pairs the records of `state` with variables, or raises if it does not fit."""
 
-    def __init__(
-        self, state: State, store: Store, weights: Candidates | None, on_mismatch: OnMismatch, has_waited: bool = False
-    ) -> None:
+    def __init__(self, state: State, store: Store, weights: Candidates | None, loading: Loading) -> None:
+        on_mismatch, has_waited = loading.on_mismatch, loading.has_waited
         trained, frozen, listed = state["variables"], state.get("frozen", []), store.listed()
         self.records: dict[Entry, Record] = {}
         self.parked: list[Parked] = []
@@ -66,9 +68,10 @@ class Match:
 
         of_trained = set(map(id, trained))
         is_frozen_since = any(id(r) in of_trained and v is not None and not v.trainable for r, v in self.parked)
-        is_lacking = trained and any(entry.is_listed for entry in self.unmatched)
+        is_lacking = trained and not is_placed and any(entry.is_listed for entry in self.unmatched)
+        is_uncovered = any(entry not in self.records for entry in loading.must_cover)
         has_too_much = not has_waited and (is_frozen_since or (is_left_over and not is_placed))
-        if on_mismatch is not OnMismatch.LEAVE_OUT and (has_too_much or (is_lacking and not is_placed)):
+        if on_mismatch is not OnMismatch.LEAVE_OUT and (has_too_much or is_lacking or is_uncovered):
             checks.refuse_listing(trained, [entry.variable for entry in listed])
 
     def _place(self, record: Record, variable: Variable) -> None:

@@ -1,8 +1,8 @@
-"""Reads the state of Keras's own optimizers."""
+"""Reads and writes the state of Keras's own optimizers."""
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,19 +10,20 @@ import numpy as np
 
 from keras_optx.backends import backend, keras_internals
 from keras_optx.engine import Engine
+from keras_optx.ir.slots import SlotSpec
 from keras_optx.saving import checks
-from keras_optx.saving.matching import Loading
-from keras_optx.saving.state import StateIO
+from keras_optx.saving.state import State, StateIO
 from keras_optx.settings.selection import Candidates
-from keras_optx.state import blocks
+from keras_optx.state import blocks, conversion
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import TOUCHED, UPDATES
+from keras_optx.step.stages import AVERAGE
 
 
-def adopt_state(engine: Engine, io: StateIO, stock: keras.optimizers.Optimizer) -> None:
-    """Gives an optimizer, built on the same variables or on more, the state of `stock`."""
+def state_of(engine: Engine, io: StateIO, stock: keras.optimizers.Optimizer) -> State:
+    """The state of `stock`, for an optimizer of ours that is built on the same variables or on more."""
     state, store = io.take(read=lambda variable: None), engine.store
-    slots = keras_internals.stock_slots(stock)
-    _check_all_are_known(stock, [slot for own, _ in slots.values() for slot in own])
+    slots = _slots_of(stock)
     state["iterations"] = int(backend.to_numpy(keras_internals.stock_micro_batches(stock)))
     rate = keras_internals.stock_rate(stock)
     if state["learning_rate"] is not None and not callable(rate):
@@ -48,32 +49,67 @@ def adopt_state(engine: Engine, io: StateIO, stock: keras.optimizers.Optimizer) 
             record["slots"][TOUCHED.name] = np.ones(record["shape"][:1])
     if len(positions) < len(store.entries):
         del state["frozen"]
-    io.restore(state, Loading())
+    return state
 
 
-def _check_all_are_known(stock: keras.optimizers.Optimizer, slots: list[Any]) -> None:
-    """Keras keeps its slots in private attributes, which a release may rename."""
+def hand_over(engine: Engine, stock: keras.optimizers.Optimizer) -> None:
+    """Gives our state to `stock`, the optimizer's twin, which is built on variables that the optimizer has met."""
+    store, slots = engine.store, _slots_of(stock)
+    entries = [store.entries[backend.identity(variable)] for variable in keras_internals.stock_variables(stock)]
+    updates = store.counts(UPDATES, entries).get()
+    blocks.assign(keras_internals.stock_micro_batches(stock), engine.iterations)
+    for name, variable in keras_internals.stock_numbers(stock).items() if entries else ():
+        blocks.assign(variable, store.counts(engine.pipeline.rule_slots[name], entries).get()[np.argmax(updates)])
+    for position, (entry, count) in enumerate(zip(entries, updates, strict=True)):
+        for spec in entry.needs.slots:
+            theirs, sign = slots.get(spec.name, (None, 1.0))
+            if theirs and theirs[position] is not None:
+                # Our copies and averages of the weights begin at a variable's first update, and Keras's at its own.
+                is_weight = count == 0 and (spec.copies_weight or spec == AVERAGE)
+                value = backend.to_numpy(entry.variable) if is_weight else _widened(entry, spec)
+                blocks.assign(theirs[position], sign * value.reshape(theirs[position].shape))
+
+
+def _widened(entry: Entry, spec: SlotSpec) -> np.ndarray:
+    parts = {part.name: blocks.as_array(entry.whole(part)) for part in spec.parts}
+    return conversion.converted(SlotSpec(spec.name), entry.shape, parts)[0] if spec.is_coded else parts[spec.name]
+
+
+def _slots_of(stock: keras.optimizers.Optimizer) -> dict[str, tuple[list[Any], float]]:
+    """Keras keeps its slots in private attributes. If a release has renamed one, this raises."""
+    slots = keras_internals.stock_slots(stock)
     numbers = keras_internals.stock_micro_batches(stock), keras_internals.stock_rate(stock)
-    known = set(map(id, [*slots, *numbers, *keras_internals.stock_numbers(stock).values()]))
+    arrays = [slot for own, _ in slots.values() for slot in own]
+    known = set(map(id, [*arrays, *numbers, *keras_internals.stock_numbers(stock).values()]))
     if unknown := [variable.path for variable in stock.variables if id(variable) not in known]:
         raise NotImplementedError(
-            f"The {type(stock).__name__} of Keras {keras.__version__} has state that this keras-optx cannot take over, "
+            f"The {type(stock).__name__} of Keras {keras.__version__} has state that this keras-optx does not know, "
             f"such as '{unknown[0]}'. Upgrade keras-optx."
         )
+    return slots
 
 
-def load_by_position(engine: Engine, io: StateIO, count: int, array: Callable[[int], Any]) -> bool:
-    """Loads the variables that the optimizer's stock twin would list. Returns whether they fitted."""
-    shapes = [own.shape if checks.holds_numbers(own) else None for own in map(array, range(count))]
+def state_in(engine: Engine, io: StateIO, arrays: Sequence[Any]) -> State:
+    """The state in a file that the optimizer's stock twin has written."""
+    if (twin := twin_holding(engine, arrays) if engine.owner.built else None) is None:
+        raise ValueError(
+            f"The file's {len(arrays)} arrays are not those that Keras's {type(engine.owner).__name__} has with these "
+            "options and variables."
+        )
+    return state_of(engine, io, twin)
+
+
+def twin_holding(engine: Engine, arrays: Sequence[Any]) -> keras.optimizers.Optimizer | None:
+    """The optimizer's stock twin with those values in its variables, if they fit one."""
+    shapes = [array.shape if checks.holds_numbers(array) else None for array in map(np.asarray, arrays)]
     for twin in _twins(engine):
         if shapes == [tuple(variable.shape) for variable in twin.variables]:
-            for i, variable in enumerate(twin.variables):
-                blocks.assign(variable, array(i))
+            for variable, array in zip(twin.variables, arrays, strict=True):
+                blocks.assign(variable, array)
             if not callable(rate := keras_internals.stock_rate(twin)):
                 checks.check_rate(backend.to_numpy(rate))
-            adopt_state(engine, io, twin)
-            return True
-    return False
+            return twin
+    return None
 
 
 def _twins(engine: Engine) -> Iterator[keras.optimizers.Optimizer]:

@@ -30,11 +30,12 @@ class Waiting:
         self._absentees = max(arrivals - len(engine.store.entries), 0)
         # Before the first `build`, a whole state waits, since some ways of matching go by all of it.
         self.whole: tuple[State, Loading] | None = None
+        self.void: list[Variable] = []  # Variables whose records in `whole` are not to be used.
 
     @classmethod
     def for_first_build(cls, engine: Engine, state: State, loading: Loading) -> "Waiting":
         waiting = cls(engine)
-        waiting.whole = records.map_arrays(state, blocks.kept), loading
+        waiting.whole = records.map_arrays(state, blocks.kept), loading._replace(has_waited=True)
         return waiting
 
     def take(self, own: dict[str, Any], weights: Candidates | None, of_model_alone: bool) -> dict[str, Any]:
@@ -48,6 +49,11 @@ class Waiting:
             if owner is None or position is not None or not of_model_alone
         ]
         return {**own, "frozen": [*own["frozen"], *parked], "arrivals": self._arrivals}
+
+    def forget(self, variables: Sequence[Variable]) -> None:
+        gone = set(map(id, variables))
+        self._parked = {key: parked for key, parked in self._parked.items() if id(parked.variable) not in gone}
+        self.void += variables if self.whole else ()
 
     def owners(self) -> list[Variable]:
         return [owner for _, owner in self._parked.values() if owner is not None]

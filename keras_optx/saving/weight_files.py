@@ -2,19 +2,20 @@
 
 import itertools
 import json
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_optx.backends import backend, keras_internals
-from keras_optx.engine import Engine
+from keras_optx.engine import Engine, reports
 from keras_optx.engine.roster import supposing_roles
-from keras_optx.saving import checks, stock
+from keras_optx.saving import checks, loaders, stock
 from keras_optx.saving.matching import Loading, OnMismatch
+from keras_optx.saving.offer import Offer
 from keras_optx.saving.records import map_arrays
-from keras_optx.saving.state import HOW_TO_RESUME, State, StateIO
+from keras_optx.saving.state import State, StateIO
 from keras_optx.settings import roles
 from keras_optx.settings.selection import Candidates
 from keras_optx.state import blocks
@@ -44,47 +45,64 @@ def save(engine: Engine, io: StateIO, arrays: Any) -> None:
     state = map_arrays(io.take(lambda variable: variable, weights), put)
     arrays["format_version"] = np.array(checks.FORMAT_VERSION)
     arrays["header"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
-    # Keras's optimizers pass over state only if it has another number of arrays than theirs. Otherwise they fail on it.
-    for number in range(next(numbers), _STOCK_OWN + _STOCK_PER_WEIGHT * len(weights or ())):
+    _pad(arrays, next(numbers), weights)
+
+
+def save_loss_scale(engine: Engine, wrapper: keras.optimizers.LossScaleOptimizer, arrays: Any) -> None:
+    """The wrapper's own variables, numbered as Keras's are. The optimizer within it saves itself."""
+    own = keras_internals.own_variables(wrapper)
+    for number, variable in enumerate(own):
+        arrays[str(number)] = backend.to_numpy(variable)
+    _pad(arrays, 0, _weights_in_file(engine))
+
+
+def _pad(arrays: Any, first: int, weights: Candidates | None) -> None:
+    """Keras's optimizers pass over state only if it has another number of arrays than theirs. This makes it more."""
+    for number in range(first, _STOCK_OWN + _STOCK_PER_WEIGHT * len(weights or ())):
         arrays[f"padding_{number}"] = np.zeros(0, np.uint8)
 
 
 def load(engine: Engine, io: StateIO, arrays: Any) -> None:
-    scale, io.saved_scale = io.saved_scale, ()
-    if cause := _load(engine, io, arrays):
-        warnings.warn(
-            f"Skipping variable loading for optimizer '{engine.owner.name}': the file holds no state that is known to "
-            f"be this optimizer's. {cause}",
-            stacklevel=3,
-        )
-    for variable, value in () if cause else scale:
-        variable.assign(value)
+    """After `load_weights`, an optimizer that is not built only keeps the state, in case `fit` is told to resume."""
+    call, io.offer = loaders.current.get(), None
+    loading = _loading_for(engine, io, call)
+    wrappers = call.reach(io, engine.owner) if call else []
+    is_put_off = call is not None and call.is_weights_only and not engine.owner.built
+    if read := _reader(engine, io, arrays, is_put_off):
+        offer = Offer(read, loading._replace(has_waited=is_put_off), wrappers)
+        if is_put_off:
+            io.offer = offer
+        else:
+            io.load_offer(offer)
 
 
-def _load(engine: Engine, io: StateIO, arrays: Any) -> str | None:
-    """Returns why not, if the file was only meant for its weights."""
-    is_built, names, weights = engine.owner.built, list(arrays.keys()), _weights_in_file(engine)
+def _reader(engine: Engine, io: StateIO, arrays: Any, is_put_off: bool) -> Callable[[], State] | None:
+    """A function that gives the file's state, unless there is none to resume from."""
+    names = set(arrays.keys())
+    keep: Callable[[Any], Any] = blocks.kept if is_put_off else lambda array: array  # Keras will close the file.
+    if not names:
+        io.warn_of_skipping("The file holds no optimizer's state.")
+        return None
     if "format_version" not in names:
-        if not is_built:
-            return HOW_TO_RESUME
-        is_numbered = set(names) == set(map(str, range(len(names))))
-        if is_numbered and stock.load_by_position(engine, io, len(names), lambda i: np.asarray(arrays[str(i)])):
-            return None
-        twin = type(engine.owner).__name__
-        return f"Its {len(names)} arrays are not those that Keras's {twin} has with these options."
-    state = _read(arrays, set(names))
-    starts_alike = io.starts_like(state)
-    if not (is_built or (starts_alike and len(state["groups"]) == len(engine.groups))):
-        return HOW_TO_RESUME
-    is_its_own = io.is_from_config
-    try:
-        io.restore(state, Loading(OnMismatch.LEAVE_OUT if is_its_own else OnMismatch.REFUSE_OR_WARN, weights))
-    except ValueError as error:
-        if starts_alike or not io.is_built_by_keras or backend.to_numpy(engine.iterations):
-            raise
-        return str(error)
-    io.is_starting_point = not is_built and weights is not None
-    return None
+        numbered = [keep(arrays[name]) for name in map(str, range(len(names))) if name in names]
+        return lambda: stock.state_in(engine, io, numbered)
+    state = _read(arrays, names)
+    if state["class_name"] != type(engine.owner).__name__:
+        io.warn_of_skipping(f"The file holds the state of another class, {state['class_name']}.")
+        return None
+    if is_put_off and not state["iterations"]:
+        return None
+    kept = map_arrays(state, keep)
+    return lambda: kept
+
+
+def _loading_for(engine: Engine, io: StateIO, call: loaders.Load | None) -> Loading:
+    """An optimizer that Keras has built, or that has taken steps, resumes for all of its variables or for none."""
+    is_under_way = io.is_built_by_keras or reports.batches_seen(engine) > 0
+    trained = engine.store.listed() if is_under_way else []  # Before any that were unfrozen since are added.
+    if call and not call.is_weights_only:
+        return Loading(OnMismatch.LEAVE_OUT, _weights_in_file(engine))
+    return Loading(OnMismatch.REFUSE_OR_WARN, _weights_in_file(engine), must_cover=trained)
 
 
 def _read(arrays: Any, names: set[str]) -> State:
@@ -119,7 +137,9 @@ def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
             blocks.assign(variable, array)
         for variable in lacking:
             blocks.assign(variable, np.zeros(variable.shape))
-    elif not stock.load_by_position(engine, io, len(arrays), arrays.__getitem__):
+    elif twin := stock.twin_holding(engine, arrays):
+        io.restore(stock.state_of(engine, io, twin), Loading())
+    else:
         raise ValueError(
             f"Argument `weights` is not compatible with the optimizer's {len(variables)} variables. "
             f"Received {len(weights)} arrays, of shapes {[array.shape for array in arrays[:8]]}."

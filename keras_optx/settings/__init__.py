@@ -1,5 +1,5 @@
 """Hyperparameters: how they are declared, their values, and the groups that override them."""
 
-from keras_optx.settings.values import DEFAULT, FALL_BACK, Key, Settings, Structure
+from keras_optx.settings.values import DEFAULT, FALL_BACK, RATE, Key, Settings, Structure
 
-__all__ = ["DEFAULT", "FALL_BACK", "Key", "Settings", "Structure"]
+__all__ = ["DEFAULT", "FALL_BACK", "RATE", "Key", "Settings", "Structure"]

@@ -10,6 +10,7 @@ from keras_optx.settings.hyperparameters import Number, Setting, is_dynamic
 DEFAULT = 0  # The number of the group of variables that are in no other. Its values are the optimizer's.
 FALL_BACK = object()  # As a new value: the group stops overriding.
 Key = tuple[int, str]  # (group, name)
+RATE: Key = (DEFAULT, "learning_rate")
 
 
 @dataclasses.dataclass(frozen=True)

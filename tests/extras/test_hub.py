@@ -98,6 +98,7 @@ def test_load_model_drops_the_optimizer_and_load_weights_brings_it_back(preset, 
     with pytest.warns(UserWarning, match="compile"):
         assert not isinstance(keras.models.load_model(tmp_path / "task.keras").optimizer, ox.Optimizer)
     resumed = _task(preset, ox)
+    resumed.optimizer.build(resumed.trainable_variables)
     resumed.load_weights(tmp_path / "task.weights.h5")
     assert_same_bits(snapshot(_fit(resumed, preset).weights), snapshot(_fit(saved, preset).weights))
 

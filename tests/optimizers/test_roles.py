@@ -175,8 +175,8 @@ def convolutional():
     return keras.Sequential([keras.Input((5, 5, 12)), *body, layers.Dense(2)])
 
 
-def fit(model):
-    model.fit(IMAGES, IMAGES[:, 0, 0, :2], 4, shuffle=False, verbose=0)
+def fit(model, epoch=0):
+    model.fit(IMAGES, IMAGES[:, 0, 0, :2], 4, epoch + 1, initial_epoch=epoch, shuffle=False, verbose=0)
 
 
 def rules_of(model):
@@ -202,7 +202,7 @@ def test_a_run_that_was_saved_with_the_squarest_matrices_resumes_with_them(way, 
             fit(model)
             assert rules_of(model) == ["AdamW", "108 x 2", "8 x 2"]
         model.load_weights(path)
-    fit(model)
+    fit(model, epoch=1)
     assert rules_of(model) == ["4 x 12", "9 x 24", "8 x 2"]
     assert_close(model.weights, np.load(SAVED / "format_1_squarest_end.npz").values(), 1e-4)
     model.save(tmp_path / "again.keras")

@@ -118,6 +118,8 @@ def test_a_gan_that_is_saved_while_its_critic_is_frozen(earlier_steps, tmp_path)
     gan.save_weights(tmp_path / "gan.weights.h5")
     for _ in range(earlier_steps):
         twin.train(100)
+    for part, optimizer in zip((twin.critic, twin.maker), twin.optimizers, strict=True) if not earlier_steps else ():
+        optimizer.build(part.weights)
     twin.load_weights(tmp_path / "gan.weights.h5")
     gan.train(-0.3), twin.train(-0.3)
     assert_same_bits(snapshot(twin.weights), snapshot(gan.weights))

@@ -161,10 +161,10 @@ def test_a_run_of_keras_2_goes_on(name, make):
 
 @pytest.mark.once
 @pytest.mark.parametrize("options", [{}, {"amsgrad": True, "use_ema": True, "gradient_accumulation_steps": 2}], ids=str)
-def test_a_model_with_a_stock_optimizer_loads_our_weights(options, tmp_path):
+def test_a_model_with_a_stock_optimizer_loads_our_weights(options, scaling, tmp_path):
     model, stock = small_model(1), small_model()
     for each, library in ((model, ox), (stock, keras.optimizers)):
-        each.compile(library.Adam(**options), "mse")
+        each.compile(scaling(library.Adam(**options)), "mse")
         each.optimizer.build(each.trainable_variables)
     model.save_weights(tmp_path / "m.weights.h5")
     with pytest.warns(UserWarning, match="Skipping variable loading"):

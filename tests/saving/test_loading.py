@@ -12,7 +12,6 @@ from helpers import (
     assert_same_bits,
     fit,
     policy,
-    small_data,
     small_model,
     snapshot,
     updates_of,
@@ -20,7 +19,6 @@ from helpers import (
 )
 
 import keras_optx as ox
-from keras_optx import schedules
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Skipping|afresh)")
 
@@ -29,54 +27,6 @@ def compiled(optimizer, model=None):
     model = model or small_model()
     model.compile(optimizer, "mse")
     return model
-
-
-ENDING_AT_6 = {
-    "cosine": lambda: schedules.CosineDecay(0.01, 6),
-    "to a floor": lambda: schedules.Warmup(schedules.PolynomialDecay(0.01, 4, 1e-4), 2),
-    "one cycle": lambda: schedules.OneCycle(0.01, 6),
-    "steps to 0": lambda: schedules.PiecewiseConstantDecay([5], [0.01, 0.0]),
-}
-
-
-@pytest.mark.parametrize("schedule", ENDING_AT_6)
-@pytest.mark.sampled(4)
-def test_a_finished_run_is_a_starting_point_and_an_unfinished_one_resumes(schedule, tmp_path):
-    def loaded(library):
-        twin = compiled(library.AdamW(ENDING_AT_6[schedule]()))
-        twin.load_weights(tmp_path / "m.weights.h5")
-        return twin
-
-    fit(model := compiled(ox.AdamW(ENDING_AT_6[schedule]())))
-    model.save_weights(tmp_path / "m.weights.h5")
-    fit(model), fit(resumed := loaded(ox))
-    assert_same_bits(snapshot(resumed.weights), snapshot(model.weights))
-
-    model.save_weights(tmp_path / "m.weights.h5")
-    twin = loaded(ox)
-    twin.evaluate(*small_data(), verbose=0)
-    with pytest.warns(UserWarning, match="Skipping variable loading"):
-        fit(stock := loaded(keras.optimizers))
-    with pytest.warns(UserWarning, match="had reached the end of its schedule"):
-        fit(twin)
-    assert_close(twin.weights, snapshot(stock.weights))
-
-    fit(further := loaded(ox), 3, initial_epoch=2)
-    assert int(further.optimizer.iterations) == 9
-
-
-@pytest.mark.once
-def test_starting_afresh_keeps_what_was_assigned_after_loading(tmp_path):
-    model, twin = (compiled(ox.Adam(schedules.CosineDecay(0.01, 3))) for _ in range(2))
-    model.optimizer.beta_1 = model.optimizer.beta_2 = 0.5
-    fit(model)
-    model.save_weights(tmp_path / "m.weights.h5")
-    twin.load_weights(tmp_path / "m.weights.h5")
-    twin.optimizer.beta_2 = 0.7
-    twin.optimizer.add_group(ox.Group("head", lr_multiplier=2))
-    with pytest.warns(UserWarning, match="starts afresh"):
-        fit(twin)
-    assert (twin.optimizer.beta_1, twin.optimizer.beta_2, updates_of(twin.optimizer)) == (0.9, 0.7, [3] * 6)
 
 
 def _by_weights(model, twin, folder):
@@ -107,10 +57,10 @@ def test_a_layer_that_is_frozen_after_loading_waits_with_its_state(load, tmp_pat
     model, twin = compiled(ox.Adam(0.05)), compiled(ox.Adam(0.05), small_model(5))
     fit(model)
     load(model, twin, tmp_path)
-    for is_trained in (False, True):
+    for epoch, is_trained in ((1, False), (2, True)):
         for each in (model, twin):
             each.layers[1].trainable = is_trained
-            fit(compiled(each.optimizer, each))
+            fit(compiled(each.optimizer, each), epoch + 1, initial_epoch=epoch)
         for path in tmp_path.iterdir():
             path.unlink()
     assert updates_of(twin.optimizer) == [9, 9, 6, 6, 9, 9]
@@ -149,7 +99,8 @@ def test_a_refusal_unfreezes_nothing(damage):
 
 
 def test_a_refusal_that_comes_late_leaves_a_new_optimizer():
-    model, twin, expected = compiled(ox.Adam(0.5, amsgrad=True)), compiled(ox.Adam(0.05)), compiled(ox.Adam(0.05))
+    model, twin, expected = compiled(ox.Adam(0.05, amsgrad=True)), compiled(ox.Adam(0.05)), compiled(ox.Adam(0.05))
+    model.optimizer.learning_rate = 0.5
     fit(model), fit(expected)
     twin.optimizer.load_state_dict(model.optimizer.state_dict())
     with pytest.raises((ValueError, RuntimeError), match="velocity_hat"):  # Keras wraps what its own `build` raises.
@@ -201,13 +152,14 @@ def test_a_run_under_mixed_float16_resumes(way, tmp_path):
         twin.optimizer.bind(twin).load_state_dict(state)
         for v, value in zip(twin.variables, values, strict=True):
             v.assign(value)
-    fit(model), fit(twin)
+    fit(model), fit(twin, 3, initial_epoch=2)
     assert_same_bits(*(snapshot(each.weights + each.optimizer.variables) for each in (twin, model)))
 
 
 @pytest.mark.once
 def test_a_file_that_is_passed_over_leaves_the_loss_scale(tmp_path):
     model, twin = (compiled(keras.optimizers.LossScaleOptimizer(o, 8.0)) for o in (keras.optimizers.Adam(), ox.Adam()))
+    twin.optimizer.build(twin.trainable_variables)
     with pytest.warns(UserWarning, match="Skipping variable loading"):
         _by_weights(model, twin, tmp_path)
     assert float(twin.optimizer.dynamic_scale) == 8

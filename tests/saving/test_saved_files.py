@@ -62,6 +62,24 @@ def trained_further(model):
     return model
 
 
+def model_with_assignments():
+    """The script assigns its rate and a group's number, and `with_lowered_values` has a callback lower both."""
+    model, optimizer = small_model(), ox.AdamW(0.1, groups=[ox.Group("low", lr_multiplier=0.5)])
+    optimizer.learning_rate, optimizer.groups["low"].lr_multiplier = 0.04, 0.8
+    model.compile(ox.LossScaleOptimizer(optimizer, 8.0, 2), "mse")
+    return model
+
+
+def with_lowered_values(model):
+    class Lowering(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.optimizer.learning_rate = 0.01
+            self.model.optimizer.groups["low"].lr_multiplier = 0.2
+
+    fit(model, callbacks=[Lowering()])
+    return model
+
+
 def module_with_a_train_step():
     import tensorflow as tf
 
@@ -85,7 +103,7 @@ def test_files_of_format_1_resume_on_any_backend_and_lowering(lowering):
     fresh.set_weights(list(np.load(SAVED / "format_1_start.npz").values()))
     fit(first_epoch(fresh), 2)
     for model in loaded:
-        fit(model, 2)
+        fit(model, 3, initial_epoch=1)
         assert model.optimizer.lowering == lowering
         assert_close(model.weights, snapshot(fresh.weights))
 
@@ -136,6 +154,35 @@ def test_files_whose_optimizer_has_since_gained_or_widened_slots_resume(name):
     error = np.linalg.norm(np.ravel(snapshot(loaded.weights)[0]) - end) / np.linalg.norm(start - end)
     assert error < (0.25 if "narrow" in name else 1e-4)  # That run went on rounding its slots.
     assert updates_of(loaded.optimizer) == [6] * 6
+
+
+@written_by_keras_3_16
+@pytest.mark.parametrize("way", ["initial_epoch", "load_model", "pickle", "built"])
+@pytest.mark.sampled(4)
+@pytest.mark.filterwarnings("error:.*(Skipping|afresh)")
+def test_files_that_do_not_say_what_the_script_gave_resume(way):
+    """0.2.0 wrote them from `with_lowered_values(model_with_assignments())`. The other has the weights an epoch on."""
+    if way == "load_model":
+        model = keras.models.load_model(SAVED / "format_1_lowered.keras")
+    elif way == "pickle":
+        model = pickle.loads((SAVED / "format_1_lowered.pickle").read_bytes())
+    else:
+        model = model_with_assignments()
+        if way == "built":
+            model.optimizer.build(model.trainable_variables)
+        model.load_weights(SAVED / "format_1_lowered.weights.h5")
+    fit(model, 2, initial_epoch=1) if way == "initial_epoch" else fit(model)
+    assert_close(model.weights, np.load(SAVED / "format_1_lowered_end.npz").values())
+    assert float(model.optimizer.dynamic_scale.numpy()) == 64
+
+
+@pytest.mark.once
+def test_an_edited_rate_wins_over_a_file_that_does_not_say_what_the_script_gave():
+    model = small_model()
+    model.compile(ox.LossScaleOptimizer(ox.AdamW(0.003, groups=[ox.Group("low")])), "mse")
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights(SAVED / "format_1_lowered.weights.h5")
+    assert (int(model.optimizer.iterations), float(model.optimizer.learning_rate)) == (3, pytest.approx(0.003))
 
 
 def _later_end(name):

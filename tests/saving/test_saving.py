@@ -75,8 +75,8 @@ def resume_in_every_way(folder):
         models |= {"checkpoint": built(), "checkpoint, unbuilt": elaborate_model()}
         for name in ("checkpoint", "checkpoint, unbuilt"):
             tf.train.Checkpoint(model=models[name], optimizer=models[name].optimizer).read(f"{folder}/checkpoint")
-    for model in models.values():
-        fit(model, 2)
+    for name, model in models.items():
+        fit(model, 3, initial_epoch=1) if name == "weights, unbuilt" else fit(model, 2)
     return {name: everything(model) for name, model in models.items()}
 
 
