@@ -14,6 +14,7 @@ from keras_optx.batch_norm import update_batch_norm
 from keras_optx.catalogue import create, deserialize, from_keras, get
 from keras_optx.engine.lookups import sparse_gradients
 from keras_optx.finder import RateCurve, find_learning_rate
+from keras_optx.handover import to_keras
 from keras_optx.loss_scale import LossScaleOptimizer
 from keras_optx.lowering import set_lowering
 from keras_optx.native.toolchain import NativeUnavailableError
@@ -65,6 +66,7 @@ __all__ = [
     "sparse_gradients",
     "stacks",
     "testing",
+    "to_keras",
     "update_batch_norm",
 ]
 __all__ += optimizers.__all__

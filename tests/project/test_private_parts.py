@@ -33,6 +33,7 @@ def _trained():
 
 
 ON_A_MODEL = [
+    "_compile_config.config",
     "_initial_epoch",
     "_trainable_variables",
     "_non_trainable_variables",
