@@ -19,12 +19,14 @@ from keras_optx.engine import Engine, averaging, health, lookups
 from keras_optx.engine.stepper import Stepper
 from keras_optx.loss_scale import new_wrapper
 from keras_optx.optimizer import Optimizer, Parts, parts_of, release_of
+from keras_optx.saving import loaders
 
 
 def install() -> None:
     keras_internals.wrap_trainer("compile", _compile)
     keras_internals.wrap_trainer("fit", _fit)
     keras_internals.wrap_trainer("make_train_function", _make_train_function)
+    keras_internals.wrap_loaders(loaders.load_weights, loaders.load_model, loaders.load_wrapper)
     keras.optimizers.LossScaleOptimizer.__new__ = staticmethod(new_wrapper)
     if not backend.has_sparse_lookups:
         keras_internals.wrap_take(lookups.take)
@@ -119,6 +121,7 @@ def _fit(original: Callable[..., Any], model: keras.Model, /, *args: Any, **kwar
                 stack.enter_context(callback.around(fit))
             for parts in ours:
                 stack.enter_context(_fitting(model, parts, is_resumed=bool(initial_epoch)))
+        loaders.before_fit(model, is_resumed=bool(initial_epoch))
         history = original(*call.args, **call.kwargs)
     for engine in engines():
         health.check_end_of_fit(engine)

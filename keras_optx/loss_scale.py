@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend, keras_internals
+from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine import health, loops, scaling
 from keras_optx.engine.roster import as_list
 from keras_optx.engine.stepper import Stepper
 from keras_optx.optimizer import Optimizer, entries_for, parts_of, release_of
+from keras_optx.saving import weight_files
 from keras_optx.settings import hyperparameters
 from keras_optx.step.plan import Action
 
@@ -146,10 +147,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             variable.assign(weight)
 
     def save_own_variables(self, store: Any) -> None:
-        keras_internals.save_scale(self, store)
-
-    def load_own_variables(self, store: Any) -> None:
-        parts_of(self.inner_optimizer).io.saved_scale = keras_internals.saved_scale(self, store)
+        weight_files.save_loss_scale(parts_of(self.inner_optimizer).engine, self, store)
 
 
 def new_wrapper(cls: Any, inner_optimizer: Any = None, *args: Any, **kwargs: Any) -> Any:

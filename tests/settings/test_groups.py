@@ -228,6 +228,7 @@ class Crash(keras.callbacks.Callback):
 @pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("group", [{}, {"lr_multiplier": 0.5}], ids=str)
 @pytest.mark.sampled(3)
+@pytest.mark.filterwarnings("error:Skipping")  # Or the run that does not fit would go on, and replace the backup.
 def test_a_backup_made_after_unfreezing(group, scaling, tmp_path):
     def run(*callbacks, unfreeze=True, backup=True):
         model = _with_frozen_base(scaling)
