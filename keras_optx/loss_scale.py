@@ -100,7 +100,8 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
         """As the inner optimizer's, with the loss scaled."""
-        return loops.minimize(self, parts_of(self.inner_optimizer).engine, loss_fn, variables)
+        inner = self.inner_optimizer
+        return loops.minimize(self, parts_of(inner).engine, release_of(inner), loss_fn, variables)
 
     def stateless_apply(
         self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], trainable_variables: Sequence[Tensor]

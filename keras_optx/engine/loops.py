@@ -7,6 +7,7 @@ import keras
 
 from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine.engine import Engine
+from keras_optx.engine.release import Release
 from keras_optx.engine.roster import as_list
 from keras_optx.state import counters
 from keras_optx.state.table import unless_zeros
@@ -22,7 +23,11 @@ class Stepping(Protocol):
 
 
 def minimize(
-    optimizer: Stepping, engine: Engine, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None
+    optimizer: Stepping,
+    engine: Engine,
+    release: Release,
+    loss_fn: Callable[[], Tensor],
+    variables: Sequence[Variable] | None,
 ) -> Tensor:
     if not callable(loss_fn):
         raise TypeError(f"Argument `loss_fn` must be a function that returns the loss. Received: {loss_fn!r}")
@@ -34,6 +39,8 @@ def minimize(
             raise ValueError(
                 f"On {backend.name}, `minimize` needs `variables`, or an optimizer that is built or bound."
             )
+    if release.is_on and variables:
+        return release.minimize(optimizer, loss_fn, variables)
     loss, gradients, variables = backend.differentiate(loss_fn, variables, optimizer.scale_loss)
     if not variables:
         raise ValueError("`loss_fn` uses no trainable variable.")

@@ -1,21 +1,24 @@
 """`release_gradients`: steps the variables during PyTorch's backward pass, and frees their gradients.
 
-The gradients queue up until they are worth a call. `apply` then ends the step, which is counted once.
+The gradients queue up until they are worth a call. `apply` then ends the step, which is counted once. Other code
+between `backward` and `apply` could change the gradients, or read the weights. So gradients are released only where it
+is known that there is none: in Keras's own `train_step`, and in `minimize`.
 """
 
 import contextlib
 import dataclasses
 import functools
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 
-from keras_optx.backends import Tensor, backend
-from keras_optx.engine import gradients
+from keras_optx.backends import Tensor, Variable, backend, keras_internals
+from keras_optx.backends.overriding import overriding
+from keras_optx.engine import averaging, gradients
 from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.stepper import Gathered, Stepper
+from keras_optx.engine.undoing import has_stock_train_step
 from keras_optx.ir.slots import WEIGHT
 from keras_optx.lowering import turns
 from keras_optx.state.entry import Entry
@@ -28,27 +31,22 @@ _MOST_PARTS = 10  # Each costs the host up to a millisecond, since the backward 
 
 @dataclasses.dataclass
 class _Step:
-    """One that has begun."""
+    """A step that has begun."""
 
-    schedules: list[Tensor]
-    arrived: set[Entry] = dataclasses.field(default_factory=set)
+    schedules: list[Tensor] | None = None  # They are evaluated once, for the first part.
     queue: dict[Entry, Any] = dataclasses.field(default_factory=dict)
     queued_bytes: int = 0
+    moved: set[Entry] = dataclasses.field(default_factory=set)
     parts: int = 0
     updates: list[Update] = dataclasses.field(default_factory=list)
 
 
 class Release:
-    _holders: ClassVar["weakref.WeakValueDictionary[int, Release]"] = weakref.WeakValueDictionary()  # By variable.
-
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._engine = stepper, stepper.engine
-        self._entries: tuple[Entry, ...] = ()
-        self._sizes: dict[Entry, int] = {}
+        self._entries: tuple[Entry, ...] = ()  # Those of the last step that was released.
+        self._sizes: list[int] = []
         self._bytes_per_part = 0
-        self._hooks = contextlib.ExitStack()
-        weakref.finalize(self, self._hooks.close)
-        self._is_armed = False
         self._checked_revision: int | None = None
         self._step: _Step | None = None
 
@@ -68,7 +66,7 @@ class Release:
         obstacle = order.of_situation(is_scaled or engine.is_scaled)
         if accumulates or engine.settings["manual_accumulation"]:
             obstacle = order.MANUAL_ACCUMULATION
-        if not obstacle and self._checked_revision != engine.revision:
+        if not obstacle and (self._checked_revision != engine.revision or entries != self._entries):
             obstacle = engine.formulas.obstacle_to_parts(map(engine.roster.variant, entries))
         if obstacle:
             raise ValueError(
@@ -76,114 +74,107 @@ class Release:
                 f"{obstacle.reason}. {obstacle.cure}, or leave out `release_gradients`."
             )
 
-    def after_build(self, entries: Sequence[Entry], is_by_keras: bool) -> None:
-        """The optimizer that was built last has the variables. One that it replaces may still be alive."""
-        holders = {self._holders.get(id(entry.variable), self) for entry in entries} if self._holders else set()
-        for other in holders - {self}:
-            other._follow(())  # noqa: SLF001
-        if self.is_on and not is_by_keras and not self._entries:
-            self._follow(entries)
-            self._is_armed = True
-
     @contextlib.contextmanager
     def in_train_step(self, model: keras.Model) -> Iterator[None]:
-        """Other backward passes through a compiled model leave it alone."""
-        self.check((), is_scaled=isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer))
-        # A step of the user's own may train only some variables, which its first `apply` will tell.
-        if not self._entries and getattr(model.train_step, "__func__", None) is keras.Model.train_step:
-            self._follow(list(filter(None, map(self._engine.store.find, model.trainable_weights))))
-        self._is_armed = True
+        """A scope for the model to train on one batch."""
+        optimizer, scale_loss = model.optimizer, model.optimizer.scale_loss
+        self.check((), is_scaled=isinstance(optimizer, keras.optimizers.LossScaleOptimizer))
+        if not has_stock_train_step(model) or (model.jit_compile and not model.run_eagerly):
+            yield
+            return
+
+        def before_backward(loss: Tensor) -> Tensor:
+            """Keras scales the loss just before its backward pass. Any earlier pass is the model's own affair."""
+            handover.expect_backward(loss)
+            return scale_loss(loss)
+
+        with self._stepping(model.trainable_weights) as handover, overriding(optimizer, scale_loss=before_backward):
+            yield
+
+    def minimize(self, optimizer: Any, loss_fn: Callable[[], Tensor], variables: Sequence[Variable]) -> Tensor:
+        if not all(map(self._engine.store.find, variables)):
+            optimizer.build(variables)
+        with self._stepping(variables) as handover:
+            loss = handover.differentiate(loss_fn, optimizer.scale_loss)
+            optimizer.apply(_left_on(variables), variables)
+        return loss
+
+    def step(self) -> None:
+        """Applies the gradients that a backward pass has left in `.grad`."""
+        entries = tuple(self._engine.store.listed())
+        if all(gradient is None for gradient in _left_on([entry.variable for entry in entries])):
+            raise RuntimeError(
+                "With `release_gradients=True`, `step` applies the gradients in `.grad`, and there are none. Call "
+                "`optimizer.build(variables)` once, and `loss.backward()` before each `step`."
+            )
+        averaging.check_may_step(self._engine)
+        self.apply(entries, _left_on([entry.variable for entry in entries]))
+
+    @exclusive
+    def apply(self, entries: tuple[Entry, ...], given: Sequence[Any]) -> None:
+        """Ends the step that the backward pass has begun, or else takes an ordinary one. Either frees `.grad`."""
+        gradients.check_count(given, entries)
+        self.check(entries)
+        if self._step is not None:
+            self._finish(self._step, entries, given)
+        else:
+            self._engine.warn_once(
+                "release_gradients",
+                "Argument `release_gradients` has no effect on this step, which holds all of its gradients. They are "
+                "freed early only by `optimizer.minimize(loss_fn, variables)`, and by Keras's own `train_step` "
+                "without `jit_compile=True`.",
+            )
+            self._stepper.gather(Action.APPLY, entries, given, self._stepper.run)
+        backend.drop_gradients([entry.variable for entry in entries])
+
+    @contextlib.contextmanager
+    def _stepping(self, variables: Sequence[Variable]) -> Iterator[Any]:
+        """A scope for the forward pass, the backward pass and `apply`. It gives the backend's handover."""
+        engine = self._engine
+        averaging.check_may_step(engine)
+        self.check(entries := tuple(filter(None, map(engine.store.find, variables))))
+        if entries != self._entries:
+            self._entries, self._sizes = entries, [WEIGHT.bytes_for(entry.shape, entry.dtype) for entry in entries]
+        self._checked_revision = engine.revision
+        self._bytes_per_part = max(turns.BYTES_PER_PART, sum(self._sizes) // _MOST_PARTS)
+        self._step = step = _Step()
+        is_one_part = sum(self._sizes) <= self._bytes_per_part
+        puts_weights_back = any(entry.is_listed for entry in engine.store.at_average)  # All, with the first part.
+        take = None if is_one_part or puts_weights_back else functools.partial(self._take, step)
         with uninterrupted():
             try:
-                yield
+                with backend.handing_over_gradients([entry.variable for entry in entries], take) as handover:
+                    yield handover
             finally:
-                self._is_armed = False
                 self._close()
 
     @exclusive
-    def apply(self, entries: tuple[Entry, ...] | None, given: Sequence[Any] | None) -> None:
-        """Ends the step that a backward pass has begun; or takes an ordinary one, and releases the next."""
-        entries = self._entries if entries is None else entries
-        given = [None] * len(entries) if given is None else given
-        gradients.check_count(given, entries)
-        late = {entry: gradient for entry, gradient in zip(entries, given, strict=True) if gradient is not None}
-        if self._step is not None:
-            self._finish(self._step, entries, late)
-        else:
-            self.check(entries)
-            self._stepper.gather(Action.APPLY, entries, given, self._stepper.run)
-            if self._is_armed and entries == self._entries:
-                self._engine.warn_once(
-                    "release_gradients",
-                    "Argument `release_gradients` has no effect on gradients that do not come from `loss.backward()`, "
-                    "as those of `minimize` and of `jit_compile=True` do not.",
-                )
-        if late:
-            backend.drop_gradients([entry.variable for entry in late])  # Or the next backward pass would add to them.
-        if late or entries != self._entries:
-            self._follow(entries)
-        self._is_armed = True
-
-    def _follow(self, entries: Sequence[Entry]) -> None:
-        self._hooks.close()
-        self._entries, self._checked_revision = tuple(entries), None
-        self._sizes = {entry: WEIGHT.bytes_for(entry.shape, entry.dtype) for entry in entries}
-        self._bytes_per_part = max(turns.BYTES_PER_PART, sum(self._sizes.values()) // _MOST_PARTS)
-        for position, entry in enumerate(entries):
-            take = functools.partial(_offer, weakref.ref(self), position)
-            self._hooks.enter_context(backend.handing_over_gradient(entry.variable, take))
-            self._holders[id(entry.variable)] = self
-
-    @exclusive
-    def take(self, position: int, gradient: Any) -> bool:
-        entry = self._entries[position]
-        if self._step is None:
-            if not (self._is_armed and self.is_on) or self._engine.is_within_averaged:
-                return False
-            self.check(self._entries)
-            self._checked_revision = self._engine.revision
-            self._step = _Step(self._stepper.scheduled())
-        if entry in (step := self._step).arrived:
-            self._close()
-            backend.drop_gradients([entry.variable])
-            raise RuntimeError(
-                f"Variable '{entry.name}' got a second gradient before `optimizer.apply`. With "
-                "`release_gradients=True` every backward pass takes a step, which `apply` or `step` has to end. To add "
-                "up batches, use `gradient_accumulation_steps`. To keep a backward pass from them, use "
-                "`loss.backward(inputs=...)`."
-            )
-        step.arrived.add(entry)
-        step.queue[entry] = gradient
-        step.queued_bytes += self._sizes[entry]
-        if step.queued_bytes >= self._bytes_per_part or len(step.arrived) == len(self._entries):
+    def _take(self, step: _Step, position: int, gradient: Any) -> None:
+        step.queue[self._entries[position]] = gradient
+        step.queued_bytes += self._sizes[position]
+        if step.queued_bytes >= self._bytes_per_part:
             self._run_queue(step)
-        return True
 
     @backend.untraced
     def _run_queue(self, step: _Step) -> None:
         def run(gathered: Gathered) -> None:
-            with uninterrupted():
-                step.updates += self._stepper.run_part(gathered, step.schedules)
-                step.parts += 1
+            if step.schedules is None:
+                step.schedules = self._stepper.scheduled()
+            step.updates += self._stepper.run_part(gathered, step.schedules)
+            step.moved.update(gathered.entries)
+            step.parts += 1
 
         queue, step.queue, step.queued_bytes = step.queue, {}, 0
         if entries := tuple(sorted(queue, key=lambda entry: entry.index)):
             self._stepper.gather(Action.APPLY, entries, [queue[entry] for entry in entries], run)
 
-    def _finish(self, step: _Step, entries: Sequence[Entry], late: dict[Entry, Any]) -> None:
+    def _finish(self, step: _Step, entries: tuple[Entry, ...], given: Sequence[Any]) -> None:
         try:
-            if wrong := (step.arrived - set(entries)) | (step.arrived & late.keys()):
-                raise ValueError(
-                    f"With `release_gradients=True`, the backward pass has taken the gradient of variable "
-                    f"'{min(entry.name for entry in wrong)}', so `apply` must be given that variable, with `None`. "
-                    "To keep a backward pass from a variable, use `loss.backward(inputs=...)`."
-                )
-            if late:
-                self.check(entries)
-            step.arrived |= late.keys()
-            step.queue |= late
+            step.queue |= {entry: g for entry, g in zip(entries, given, strict=True) if g is not None}
+            if not step.queue and not step.moved:  # The ordinary step refuses that.
+                return self._stepper.gather(Action.APPLY, entries, given, self._stepper.run)
             self._run_queue(step)
-            gradients.warn_of_absent([entry for entry in entries if entry not in step.arrived])
+            gradients.warn_of_absent([entry for entry in entries if entry not in step.moved])
         finally:
             self._close()
 
@@ -192,10 +183,8 @@ class Release:
         """A step that has moved any variable counts, even if it was cut short."""
         step, self._step = self._step, None
         if step is not None and step.parts:
-            moved = step.arrived - step.queue.keys()
-            self._stepper.end_parts(step.updates, step.parts, moved, step.schedules)
+            self._stepper.end_parts(step.updates, step.parts, step.moved, step.schedules or [])
 
 
-def _offer(reference: "weakref.ref[Release]", position: int, gradient: Any) -> bool:
-    """A variable's hook must not keep the optimizer's state alive."""
-    return (release := reference()) is not None and release.take(position, gradient)
+def _left_on(variables: Sequence[Variable]) -> list[Any]:
+    return [x.grad for x in keras_internals.tensors_of(variables)]

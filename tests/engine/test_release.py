@@ -1,13 +1,13 @@
 """`release_gradients`. The ordinary step, which the other tests hold to Keras's, gives the expected values."""
 
-import gc
+import functools
 import signal
 import weakref
 
 import keras
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_bits, policy, snapshot, summary_of, updates_of
+from helpers import KERAS_VERSION, assert_close, assert_same_bits, no_warning, policy, snapshot, summary_of, updates_of
 from keras import layers
 
 import keras_optx as ox
@@ -85,29 +85,76 @@ def test_fit_gives_what_the_ordinary_step_does(make, lowering):
     assert_close(ours.optimizer.variables, snapshot(plain.optimizer.variables))
 
 
-@pytest.mark.parametrize("ending", ["apply", "step", "unbuilt"])
-def test_a_loop_of_ones_own_needs_no_zero_grad(ending):
-    ends = []
-    for is_released in (True, False):
-        model, optimizer = Tangled(), ox.Adam(0.1, release_gradients=is_released)
-        variables = model.trainable_weights
-        if ending != "unbuilt":
-            optimizer.build(variables)
+@pytest.mark.parametrize("ending", ["apply", "step"])
+def test_a_loop_of_ones_own_may_change_its_gradients_and_needs_no_zero_grad(ending):
+    import torch
+
+    def run(is_released):
+        model, optimizer = Tangled(), ox.SGD(0.1, 0.9, release_gradients=is_released)
+        optimizer.build(variables := model.trainable_weights)
         for i in range(4):
             loss_of(model, i).backward()
+            if i > 1:
+                loss_of(model, i + 4).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             if is_released and ending == "step":
                 optimizer.step()
             else:
                 optimizer.apply([v.value.grad for v in variables], variables)
             if not is_released:
                 model.zero_grad()
-        ends.append(everything(model, optimizer))
-    assert_same_bits(*ends)
+        return snapshot(variables)
+
+    with pytest.warns(UserWarning, match="`release_gradients` has no effect.*minimize"):
+        assert_same_bits(run(True), run(False))
 
 
-def test_few_gradients_are_alive_at_once_from_the_first_step_of_fit():
-    model = keras.Sequential([keras.Input((3,)), *[layers.Dense(12, use_bias=False) for _ in range(10)]])
-    made, alive = [], []
+def test_so_may_a_train_step_of_ones_own():
+    import torch
+
+    class Clipping(Tangled):
+        def train_step(self, data):
+            self.zero_grad()
+            (loss := self.compute_loss(y=data[1], y_pred=self(data[0]))).backward()
+            torch.nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+            self.optimizer.apply([v.value.grad for v in self.trainable_weights], self.trainable_weights)
+            return {"loss": loss}
+
+    with pytest.warns(UserWarning, match="`release_gradients` has no effect"):
+        ours = fitted(ox.SGD(0.5, release_gradients=True), Clipping())
+    assert_close(ours.weights, snapshot(fitted(keras.optimizers.SGD(0.5), Clipping()).weights))
+
+
+def test_minimize_gives_what_the_ordinary_step_does():
+    def run(is_released):
+        model, optimizer = Tangled(), ox.Adam(0.1, loss_scale_factor=4, release_gradients=is_released)
+        loss_of(model).backward()  # What it leaves in `.grad` is no part of the next step.
+        losses = [optimizer.minimize(functools.partial(loss_of, model, i), model.trainable_weights) for i in range(4)]
+        assert ("inside the backward pass" in summary_of(optimizer)) == is_released
+        return [*everything(model, optimizer), np.array(losses)]
+
+    with no_warning("release_gradients"):
+        assert_same_bits(run(True), run(False))
+
+
+class Block(keras.Layer):
+    def __init__(self, wrap):
+        super().__init__()
+        self.dense, self._wrap = layers.Dense(12, "tanh", use_bias=False), wrap
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def call(self, x):
+        return self._wrap(self.dense)(x)
+
+
+@pytest.mark.parametrize("way", ["fit", "minimize", "remat", "mixed_bfloat16"])
+def test_few_gradients_are_alive_at_once_from_the_first_step(way):
+    with policy(way if way.startswith("mixed") else "float32"):
+        blocks = [Block(keras.remat if way == "remat" else lambda layer: layer) for _ in range(10)]
+        model = keras.Sequential([keras.Input((3,)), *blocks])
+    made, alive, optimizer = [], [], ox.Adam(release_gradients=True)
 
     def note(x):
         made.append(weakref.ref(x.grad))
@@ -115,9 +162,81 @@ def test_few_gradients_are_alive_at_once_from_the_first_step_of_fit():
 
     for variable in model.trainable_weights:
         variable.value.register_post_accumulate_grad_hook(note)
-    fitted(ox.Adam(release_gradients=True), model)
+    if way == "minimize":
+        for _ in range(6):
+            optimizer.minimize(lambda: loss_of(model), model.trainable_weights)
+    else:
+        fitted(optimizer, model)
     assert len(alive) == 60
     assert max(alive) <= 2
+
+
+def _read_by_gradient(x, model):
+    @keras.ops.custom_gradient
+    def identity(x):
+        return x * 1, lambda *args, upstream: upstream @ model.high.kernel.value
+
+    return identity(x)
+
+
+def _read_by_hook(x, model):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient @ model.high.kernel.value)
+    return x
+
+
+def _reentrant(x, model):
+    from torch.utils.checkpoint import checkpoint
+
+    for _ in range(2):
+        x = checkpoint(model.high, x, use_reentrant=True)
+    return x
+
+
+def _with_own_backward(x, model):
+    if x.requires_grad:
+        model.high(x.detach()).sum().backward()
+    return x
+
+
+stop = keras.ops.stop_gradient
+LATE_READS = {
+    "stop_gradient": lambda x, model: x @ stop(model.high.kernel),
+    "data": lambda x, model: x @ model.high.kernel.value.data,
+    "an older alias": lambda x, model: x @ model.aliases[0],
+    "remat": lambda x, model: keras.remat(lambda x: x @ stop(model.high.kernel))(x),
+    "remat of a product": lambda x, model: keras.remat(lambda x: x @ stop(model.high.kernel * 2))(x),
+    "remat of a mask": lambda x, model: keras.remat(lambda x: x @ (model.high.kernel > 0).float())(x),
+    "custom gradient": _read_by_gradient,
+    "hook": _read_by_hook,
+    "reentrant checkpoint": _reentrant,
+    "another backward pass": _with_own_backward,
+}
+
+
+@pytest.mark.parametrize("middle", LATE_READS.values(), ids=LATE_READS)
+def test_a_weight_waits_for_the_part_of_the_backward_pass_that_reads_it(middle):
+    class Reading(keras.Model):
+        def __init__(self):
+            keras.utils.set_random_seed(0)
+            super().__init__()
+            self.low, self.high = layers.Dense(12, "tanh"), layers.Dense(12)
+            self.low.build((None, 3)), self.high.build((None, 12))
+            self.aliases, self.built = [self.high.kernel.value.detach()], True
+
+        def call(self, x):
+            return self.high(middle(self.low(x / 12), self))
+
+    ours, theirs = fitted(ox.SGD(0.5, release_gradients=True), Reading()), fitted(keras.optimizers.SGD(0.5), Reading())
+    assert_close(ours.weights, snapshot(theirs.weights))
+
+
+@pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="This Keras takes one step at a time on PyTorch.")
+def test_several_steps_of_one_execution_are_each_released():
+    (ours := Tangled()).compile(ox.Adam(release_gradients=True), "mse", steps_per_execution=4)
+    ours.fit(IDS, TARGETS, 4, shuffle=False, verbose=0)
+    assert "inside the backward pass" in summary_of(ours.optimizer)
+    assert_same_bits(everything(ours), everything(fitted(ox.Adam())))
 
 
 def test_other_backward_passes_leave_a_compiled_model_alone():
@@ -179,41 +298,11 @@ def test_so_is_what_comes_later_or_from_outside(monkeypatch):
     assert_same_bits(snapshot(model.weights), before)
 
 
-def test_misuse_is_named_and_the_next_step_works():
-    model, optimizer = Tangled(), ox.SGD(release_gradients=True)
-    optimizer.build(variables := model.trainable_weights)
-    loss_of(model).backward()
-    with pytest.raises(RuntimeError, match="second gradient.*gradient_accumulation_steps"):
-        loss_of(model).backward()
-    loss_of(model).backward()
-    with pytest.raises(ValueError, match="must be given that variable"):
-        optimizer.apply([None], variables[:1])
-    optimizer.build(variables)
-    loss_of(model).backward()
-    optimizer.apply([v.value.grad for v in variables], variables)
-    assert optimizer.iterations.numpy() == max(updates_of(optimizer)) == 3
-
-
-def test_gradients_from_elsewhere_take_the_ordinary_step_and_say_so():
-    w, optimizer = keras.Variable([1.0]), ox.SGD(0.25, release_gradients=True)
-    with pytest.warns(UserWarning, match="`release_gradients` has no effect"):
-        optimizer.minimize(lambda: (w * w).sum(), [w])
-    assert_close([w], [[0.5]])
-
-
-def test_a_new_optimizer_takes_over_and_a_dropped_one_is_freed():
-    w, old, new = keras.Variable([1.0]), ox.SGD(9.0, release_gradients=True), ox.SGD(0.25, release_gradients=True)
-    old.build([w])
-    new.build([w])
+def test_step_says_what_it_needs():
+    w, optimizer = keras.Variable([1.0]), ox.SGD(release_gradients=True)
     (w * w).sum().backward()
-    new.step()
-    assert_close([w], [[0.5]])
-    alive = weakref.ref(new)
-    del new
-    gc.collect()
-    (w * w).sum().backward()
-    assert alive() is None
-    assert w.value.grad == 1
+    with pytest.raises(RuntimeError, match="release_gradients.*optimizer.build"):
+        optimizer.step()
 
 
 def test_ctrl_c_in_fit_waits_for_the_end_of_the_step():
