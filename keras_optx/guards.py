@@ -204,6 +204,9 @@ class ClipAdaptive(Guard):
 class SkipNonFinite(Guard):
     """Skips the step when a gradient holds a NaN or an infinity.
 
+    Like every guard that skips, it has `fit` and `train_on_batch` undo what the batch wrote in the forward pass, such
+    as batch normalization's statistics.
+
     Args:
         mode: `"step"` leaves the variables and their state as they were. `"gradient"` takes the step on zeros.
         scope: Which variables are skipped together: `"global"` for all of them, `"group"` or `"variable"`.
@@ -434,3 +437,13 @@ class SkipOnMomentNorm(_MomentGuard):
             order: float = 2, scope: str = "group", mode: str = "step",
         ) -> None: ...
         # fmt: on
+
+
+def may_skip(guard: Guard) -> bool:
+    """Whether the guard can skip a step. A user's own guard is taken to."""
+    return type(guard) not in (ClipValue, ClipNorm, ClipAdaptive, ClipMoment, ClipMomentNorm)
+
+
+def skips_spikes(guard: Guard) -> bool:
+    """Whether the guard can skip a step whose gradients are finite."""
+    return may_skip(guard) and type(guard) is not SkipNonFinite

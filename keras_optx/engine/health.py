@@ -12,14 +12,10 @@ from keras_optx.schedules import WholeRun
 from keras_optx.settings import hyperparameters
 from keras_optx.state.slots import NON_FINITE, UPDATES
 
-_SKIPS_WORTH_A_WARNING = 50
+MANY_SKIPS = 50  # In a row. So many are no longer a matter of bad batches.
 _COLLAPSED_SCALE = 2.0**-6  # Gradients of a usual size then keep few of float16's digits.
 _LONG_SHARE, _FEW_STEPS = 0.2, 5  # What counts as long before a run's end.
 _NAMES_SHOWN = 4
-_WITHOUT_A_LIMIT_TO_SKIP_AT = (
-    *(guards.ClipValue, guards.ClipNorm, guards.ClipAdaptive, guards.ClipMoment, guards.ClipMomentNorm),
-    guards.SkipNonFinite,
-)
 
 
 def check(engine: Engine, steps_ahead: int = 0) -> None:
@@ -33,11 +29,11 @@ def check(engine: Engine, steps_ahead: int = 0) -> None:
 def watch_eager_steps(engine: Engine) -> None:
     """Looks now and then, where there is no device to wait for."""
     engine.calls += 1
-    if engine.calls % _SKIPS_WORTH_A_WARNING == 0 and backend.is_cpu_only():
+    if engine.calls % MANY_SKIPS == 0 and backend.is_cpu_only():
         check(engine)
 
 
-def listing(names: Sequence[str]) -> str:
+def _listing(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(f"'{name}'" for name in names[:_NAMES_SHOWN]) + more
 
@@ -49,7 +45,7 @@ def _check_skips(engine: Engine) -> None:
     _, skipped, in_a_row = store.read_tallies()
     # Loss scaling finds its scale by skipping the first few steps, which are no updates.
     were_all_skipped = in_a_row >= updates > 1 and 0 in store.counts(UPDATES, store.entries.values()).get()
-    if in_a_row >= _SKIPS_WORTH_A_WARNING or were_all_skipped:
+    if in_a_row >= MANY_SKIPS or were_all_skipped:
         cause = _non_finite_gradients(engine, in_a_row) or _limits(engine)
         engine.warn_once(("skipping", skipped - in_a_row), f"Every one of the last {in_a_row} steps was skipped{cause}")
 
@@ -67,7 +63,7 @@ def _non_finite_gradients(engine: Engine, in_a_row: int) -> str | None:
         first, are_concerned = earliest - 1, firsts == earliest
     else:  # An earlier step had some too.
         are_concerned = counts >= min(counts.max(), in_a_row)
-    names = listing([entry.name for entry, is_concerned in zip(entries, are_concerned, strict=True) if is_concerned])
+    names = _listing([entry.name for entry, is_concerned in zip(entries, are_concerned, strict=True) if is_concerned])
     return (
         f"{' by loss scaling' if engine.is_scaled else ''}, since gradients were not finite. That began at step "
         f"{first}, counting from 0. The variables concerned, nearest the loss first, are {names}."
@@ -75,7 +71,7 @@ def _non_finite_gradients(engine: Engine, in_a_row: int) -> str | None:
 
 
 def _limits(engine: Engine) -> str:
-    skipping = [guard for guard in engine.guards if not isinstance(guard, _WITHOUT_A_LIMIT_TO_SKIP_AT)]
+    skipping = list(filter(guards.skips_spikes, engine.guards))
     return f" by the guards {skipping}, though the last gradients were finite. Check that no limit is too low."
 
 

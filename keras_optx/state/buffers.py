@@ -19,12 +19,6 @@ def restore(model: keras.Model, copies: Copies) -> None:
         backend.fill_buffer(buffer, copy)
 
 
-def have_spoiled(now: Copies, before: Copies) -> bool:
-    """Whether a number that was finite no longer is."""
-    spoiled = [(old.isfinite() & ~new.isfinite()).any() for new, old in _paired(now, before)]
-    return bool(spoiled) and bool(backend.stack(spoiled).any())
-
-
 def _paired(now: Copies, before: Copies) -> list[tuple[Tensor, Tensor]]:
-    """One that is new, or has another shape, is a cache that its module looks after."""
+    """A buffer that is new, or has another shape, is a cache that its module looks after."""
     return [(x, before[key]) for key, x in now.items() if key in before and before[key].shape == x.shape]

@@ -6,6 +6,8 @@ import pytest
 import runs
 import table
 from helpers import (
+    BACKEND,
+    KERAS_VERSION,
     Sparse,
     apply,
     assert_close,
@@ -21,7 +23,7 @@ from helpers import (
 )
 
 import keras_optx as ox
-from keras_optx.callbacks import LogStats, Rollback, UseAverage
+from keras_optx.callbacks import LogStats, UseAverage
 
 TRACKED = {
     "AdamW": lambda **more: ox.AdamW(0.1, global_clipnorm=1.0, **more),
@@ -224,44 +226,6 @@ def test_callbacks_serve_the_optimizers_of_a_gan():
     assert_close(model.weights, plain.get_weights())
 
 
-def _normalizing(is_built=True):
-    keras.utils.set_random_seed(0)
-    start = keras.initializers.GlorotUniform(0)
-    stack = [keras.layers.Dense(3, kernel_initializer=start), keras.layers.BatchNormalization(momentum=0.5)]
-    model = keras.Sequential([*[keras.Input((4,))] * is_built, *stack, keras.layers.Dense(1, kernel_initializer=start)])
-    model.compile(ox.SGD(0.1, guards=[ox.guards.SkipNonFinite()]), "mse")
-    return model
-
-
-@pytest.mark.parametrize(("row", "is_built"), [(23, True), (0, False)])
-@pytest.mark.sampled(2)
-def test_rollback_trains_as_if_the_bad_batch_had_not_been_there(row, is_built):
-    (x, y), model, clean, rollback = small_data(), _normalizing(is_built), _normalizing(), Rollback()
-    kept = np.arange(24) // 8 != row // 8
-    clean.compile(keras.optimizers.SGD(0.1), "mse")
-    arguments = {"batch_size": 8, "epochs": 2, "shuffle": False, "verbose": 0, "validation_data": small_data(8)}
-    expected = clean.fit(x[kept], y[kept], **arguments).history
-    x[row] = np.nan
-    with no_warning("forward pass"):
-        assert model.fit(x, y, callbacks=[rollback], **arguments).history["val_loss"] == pytest.approx(
-            expected["val_loss"], 1e-4
-        )
-    assert_close(model.weights, clean.get_weights())
-    assert rollback.count == 2
-    with pytest.warns(UserWarning, match="not finite in '.*/moving_mean', '.*/moving_variance'.*Rollback"):
-        model.fit(x, y, **arguments)
-
-
-@pytest.mark.once
-def test_rollback_follows_the_skips_of_an_optimizer_that_it_is_given():
-    model, (x, y) = _normalizing(), small_data()
-    model.compile(ox.SGD(0.1, guards=[ox.guards.SkipOnNorm(1e-9)]), "mse")
-    before = model.get_weights()
-    with pytest.warns(UserWarning, match="skipped"):
-        model.fit(x, y, verbose=0, batch_size=8, callbacks=[Rollback(optimizer=model.optimizer)])
-    assert_same_bits(model.get_weights(), before)
-
-
 def test_update_batch_norm_matches_pytorchs_update_bn():
     torch = pytest.importorskip("torch")  # `nox -s latest` has one backend.
 
@@ -281,3 +245,43 @@ def test_update_batch_norm_matches_pytorchs_update_bn():
         assert_close(ours.weights[2:], [theirs.running_mean.numpy(), theirs.running_var.numpy() * 7 / 8])
     assert_same_bits(snapshot(untouched), before)
     assert model.predict(x, verbose=0).shape == (24, 3) and norms[0].momentum == 0.99
+
+
+def _only_normalizing(cls=keras.Model):
+    inputs = keras.Input((4,))
+    return cls(inputs, (norm := keras.layers.BatchNormalization())(inputs)), norm
+
+
+@pytest.mark.parametrize(("count", "steps_per_execution"), [(33, 1), (98, 2)])
+@pytest.mark.sampled(2)
+def test_update_batch_norm_counts_batches_by_their_size(count, steps_per_execution):
+    (model, norm), (x, _) = _only_normalizing(), small_data(count)
+    x[-1] += 3
+    model.compile(steps_per_execution=1 if BACKEND == "torch" and KERAS_VERSION < (3, 16) else steps_per_execution)
+    ox.update_batch_norm(model, x, batch_size=32)
+    assert_close([norm.moving_mean], [x.mean(0)])
+    np.testing.assert_allclose(norm.moving_variance.numpy(), x.var(0), rtol=0.05)
+
+
+@pytest.mark.once
+def test_update_batch_norm_counts_only_what_a_mask_lets_through():
+    norm, x = keras.layers.BatchNormalization(), small_data(32)[0].reshape(4, 8, 4)
+    x[2:, 1:] = 0
+    ox.update_batch_norm(keras.Sequential([keras.Input((8, 4)), keras.layers.Masking(), norm]), x, batch_size=2)
+    assert_close([norm.moving_mean], [x[x.any(-1)].mean(0)])
+
+
+def test_update_batch_norm_lets_the_model_prepare_its_data_and_work_on_its_predictions():
+    class Classifier(keras.Model):
+        def predict_step(self, *arguments):
+            result = super().predict_step(*arguments[:-1], keras.tree.flatten(arguments[-1])[0] * 2)
+            is_stateless = len(arguments) == 2
+            return (keras.ops.argmax(result[0], -1), result[1]) if is_stateless else keras.ops.argmax(result, -1)
+
+        def predict(self, *args, **kwargs):
+            return np.array(list("abcd"))[super().predict(*args, **kwargs)]
+
+    (model, norm), (x, _) = _only_normalizing(Classifier), small_data()
+    ox.update_batch_norm(model, x, batch_size=24)
+    assert_close(norm.weights[2:], [2 * x.mean(0), 4 * x.var(0)])
+    assert list(model.predict(x, verbose=0)) == ["abcd"[i] for i in ((x - x.mean(0)) / x.std(0)).argmax(-1)]

@@ -54,16 +54,47 @@ def test_the_finder_leaves_them_as_they_were():
     assert_same_bits(state(model, module), before)
 
 
-def test_rollback_undoes_a_bad_batch_and_a_warning_names_what_it_spoils():
+@pytest.mark.parametrize("position", [0, 8])
+def test_a_guard_undoes_a_bad_batch(position):
     x, y = small_data()
-    spoiled = np.concatenate([x[:8], x[:8] * np.nan, x[8:]]), np.concatenate([y[:8], y])
+    spoiled = np.insert(x, position, x[:8] * np.nan, 0), np.insert(y, position, y[:8], 0)
     train((clean := make())[0], x, y)
-    train((guarded := make())[0], *spoiled, rollback := ox.callbacks.Rollback())
-    assert rollback.count == 1
+    train((guarded := make())[0], *spoiled)
     assert_same_bits(state(*guarded), state(*clean))
-    with pytest.warns(UserWarning, match=r"not finite in .*BatchNorm1d\.running_mean") as warned:
-        train(make()[0], *spoiled)
-    assert not any("mask" in str(warning.message) for warning in warned)
+
+
+def test_a_large_buffer_is_protected_however_it_is_written():
+    import torch
+
+    class Codebooks(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+            for name in ("by_data", "later"):
+                self.register_buffer(name, torch.zeros(5000, 4))
+
+        def forward(self, x):
+            if self.training and not x.is_meta:
+                self.calls += 1
+                self.by_data.data.add_(x.mean(0))
+                self.later.add_(x.mean(0)) if self.calls > 1 else None
+            return x
+
+    wrapped = keras.layers.TorchModuleWrapper(module := Codebooks(), output_shape=(None, 4))
+    model = keras.Sequential([keras.Input((4,)), wrapped, keras.layers.Dense(1)])
+    model.compile(ox.SGD(guards=[ox.guards.SkipNonFinite()]), "mse")
+    x, y = small_data()
+    x[-1] = np.nan
+    train(model, x, y)
+    np.testing.assert_allclose(module.by_data[0], x[:8].mean(0) + x[8:16].mean(0), atol=1e-6)
+    np.testing.assert_allclose(module.later[0], x[8:16].mean(0), atol=1e-6)
+
+
+def test_update_batch_norm_takes_a_last_batch_of_one_example():
+    (model, module), (x, _) = make(), small_data(33)
+    ox.update_batch_norm(model, x, batch_size=32)
+    np.testing.assert_allclose(module[0].running_mean, x.mean(0), atol=1e-6)
+    np.testing.assert_allclose(module[0].running_var, x.var(0, ddof=1), rtol=0.01)
 
 
 def test_update_batch_norm_matches_update_bn():
