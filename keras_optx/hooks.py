@@ -1,31 +1,33 @@
 """Where importing the package attaches to Keras, which tells an optimizer nothing of its model or of `fit`.
 
-Each wrapper calls Keras's own function, and changes no result of a model that has no optimizer of ours.
+Each wrapper calls Keras's own function, and changes no result of a model that has no optimizer of ours. It
+names the model `self`, as Keras does, since a caller may pass that by keyword.
 """
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 
 from keras_optx.backends import backend, keras_internals
-from keras_optx.callbacks import rollback
+from keras_optx.backends.overriding import overriding
 from keras_optx.callbacks.base import Callback, Fit, OptimizerCallback, Place
-from keras_optx.engine import Engine, averaging, health, lookups
+from keras_optx.engine import Engine, averaging, health, lookups, undoing
+from keras_optx.engine.exclusive import uninterrupted
 from keras_optx.engine.stepper import Stepper
 from keras_optx.loss_scale import new_wrapper
 from keras_optx.optimizer import Optimizer, Parts, parts_of, release_of
 from keras_optx.saving import loaders
 
 
-def install() -> None:
+def install(undoing_class: type[undoing.Undoing]) -> None:
+    """`undoing_class` is the framework's way of undoing bad batches."""
     keras_internals.wrap_trainer("compile", _compile)
     keras_internals.wrap_trainer("fit", _fit)
-    keras_internals.wrap_trainer("make_train_function", _make_train_function)
+    keras_internals.wrap_trainer("make_train_function", functools.partial(_make_train_function, undoing_class))
     keras_internals.wrap_loaders(loaders.load_weights, loaders.load_model, loaders.load_wrapper)
     keras.optimizers.LossScaleOptimizer.__new__ = staticmethod(new_wrapper)
     if not backend.has_sparse_lookups:
@@ -41,39 +43,70 @@ def _compiled(model: keras.Model) -> list[Parts]:
     return list(map(parts_of, _ours(model)))
 
 
-def _compile(original: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any) -> None:
-    original(model, *args, **kwargs)
-    Stepper.forget(model)  # Its step is traced anew, perhaps with other optimizers.
-    for engine, _, _ in _compiled(model):
-        engine.link.bind(model)
+def _compile(original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    Stepper.forget(self)  # Its step is traced anew, perhaps with other optimizers.
+    for engine, _, _ in _compiled(self):
+        engine.link.bind(self)
 
 
-def _make_train_function(original: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    """`fit` and `train_on_batch` start with it."""
+def _make_train_function(
+    undoing_class: type[undoing.Undoing], original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any
+) -> Any:
+    """Prepares our optimizers for training, before Keras builds the step for `fit` or `train_on_batch`."""
+    model = self
     for engine, _, io in _compiled(model):
         engine.link.bind(model)
         io.before_training()
         if not engine.shows_averages_in_fit:  # Or a callback is having the step traced anew.
             averaging.return_to_training(engine)
-    earlier = model.train_function
+    terms, installed = undoing.terms_for(model), undoing.installed_in(model)
+    if hasattr(model.train_function, "undoing") and terms != (installed and installed.terms):
+        model.train_function = None  # A `Rollback` has come or gone.
+    is_forced = args[0] if args else kwargs.get("force")
+    earlier, make = model.train_function, functools.partial(original, model, *args, **kwargs)
+    installed = undoing_class(model, terms) if terms and (earlier is None or is_forced) else None
     with backend.preparing_to_train(model, lambda: lookups.tables_to_send_by_rows(model)):
-        result = original(model, *args, **kwargs)
+        result = installed.install(make) if installed else make()
     if model.train_function is not earlier:
-        model.train_function = _watched(model, _releasing(model, model.train_function))
+        model.train_function = _watched(model, _handing_back(model, _releasing(model, model.train_function)))
+        model.train_function.undoing = installed
     return result
 
 
 def _releasing(model: keras.Model, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step`, such that each of its batches frees its gradients early, if an optimizer asks for that."""
     releases = list(map(release_of, _ours(model))) if backend.hands_over_gradients else []
 
     @functools.wraps(step)
-    def train_function(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for release in (release for release in releases if release.is_on):
-                stack.enter_context(release.in_train_step(model))
-            return step(*args, **kwargs)
+    def train_function(batches: Iterable[Any]) -> Any:
+        if not (active := [release for release in releases if release.is_on]):
+            return step(batches)
+        logs = {}
+        for batch in batches:
+            with contextlib.ExitStack() as stack:
+                for release in active:
+                    stack.enter_context(release.in_train_step(model))
+                logs = step([batch])
+        return logs
 
     return train_function if releases else step
+
+
+def _handing_back(model: keras.Model, step: Callable[..., Any]) -> Callable[..., Any]:
+    """A stateless `step`, such that Ctrl-C in `train_on_batch` waits until the variables have their new values."""
+    engines = [parts.engine for parts in _compiled(model)] if backend.fit_is_stateless else []
+
+    @functools.wraps(step)
+    def train_function(state: Any, iterator: Any) -> Any:
+        if engines[0].is_in_fit:
+            return step(state, iterator)
+        with uninterrupted():
+            logs, state = step(state, iterator)
+            keras_internals.hand_back(model, state)
+        return logs, state
+
+    return train_function if engines else step
 
 
 def _watched(model: keras.Model, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,8 +134,10 @@ def _watched(model: keras.Model, step: Callable[..., Any]) -> Callable[..., Any]
     return train_function
 
 
-def _fit(original: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(model, *args, **kwargs)
+def _fit(original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    model = self
+    if (call := _bound(original, model, *args, **kwargs)) is None:
+        return original(model, *args, **kwargs)  # It refuses the arguments in its own words.
     given, initial_epoch = call.arguments.get("callbacks"), call.arguments.get("initial_epoch") or 0
     listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
     named = [keras_internals.unwrap(c.optimizer) for c in listed if isinstance(c, OptimizerCallback) and c.optimizer]
@@ -114,6 +149,10 @@ def _fit(original: Callable[..., Any], model: keras.Model, /, *args: Any, **kwar
             found = dict.fromkeys([*(parts.engine for parts in ours), *(stepper.engine for stepper in steppers)])
             return [engine for engine in found if not keras_internals.is_emptied(engine.iterations)]
 
+        if ours and backend.fit_is_stateless:
+            # A step uses up the model's arrays. Ctrl-C would lose the new ones, until Keras has taken note of them.
+            pass_on = stack.enter_context(uninterrupted(unless=lambda: keras_internals.has_whole_state(model)))
+            listed = [_BetweenSteps(pass_on), *listed]
         if ours or steppers or any(isinstance(callback, Callback) for callback in listed):
             fit = Fit(model, _arranged(listed, _AfterTheOthers(engines)), initial_epoch)
             call.arguments["callbacks"] = stack.enter_context(_in_place_of(given, fit))
@@ -125,9 +164,14 @@ def _fit(original: Callable[..., Any], model: keras.Model, /, *args: Any, **kwar
         history = original(*call.args, **call.kwargs)
     for engine in engines():
         health.check_end_of_fit(engine)
-    if engines():
-        rollback.warn_of_spoiled_statistics(model)
     return history
+
+
+def _bound(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> inspect.BoundArguments | None:
+    try:
+        return inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return None
 
 
 @contextlib.contextmanager
@@ -168,8 +212,23 @@ def _in_place_of(given: Any, fit: Fit) -> Iterator[Any]:
     for callback in (callback for callback in fit.callbacks if callback not in given.callbacks):
         callback.set_model(fit.model)
         callback.set_params(given.params)
-    with mock.patch.object(given, "callbacks", list(fit.callbacks)):
+    with overriding(given, callbacks=list(fit.callbacks)):
         yield given
+
+
+class _BetweenSteps(Callback):
+    """Calls `action` before each step and after each epoch. A hook at a step's end would make Keras wait for it."""
+
+    place = Place.FIRST
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        super().__init__()
+        self._action = action
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._action()
+
+    on_test_batch_begin = on_epoch_end = on_train_batch_begin
 
 
 class _AfterTheOthers(Callback):

@@ -4,7 +4,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, 
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from keras_optx import system
@@ -37,24 +37,32 @@ def exclusive(function: Function) -> Function:
 
 
 @contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Puts off Ctrl-C until the end. A second one goes through, in case the step is compiling or stuck."""
+def uninterrupted(unless: Callable[[], bool] = lambda: False) -> Iterator[Callable[[], None]]:
+    """Puts off Ctrl-C until the end. A second one goes through, in case the step is compiling or stuck.
+
+    So does one that comes while `unless()` holds. The scope gives a function that passes on any signal that waits.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     handlers: dict[int, Any] = {n: h for n in _STOPPING if is_main and callable(h := _signal.getsignal(n))}
     waiting: dict[int, Any] = {}
 
     def wait(number: int, frame: Any) -> None:
-        if number in waiting:
-            handlers[number](number, waiting.pop(number))
+        if number in waiting or unless():
+            handlers[number](number, waiting.pop(number, frame))
         else:
             waiting[number] = frame
+
+    def pass_on() -> None:
+        while waiting:
+            number, frame = waiting.popitem()
+            handlers[number](number, frame)
 
     try:
         for number in handlers:
             _signal.signal(number, wait)
-        yield
+        yield pass_on
     finally:
         for number, handler in handlers.items():
-            _signal.signal(number, handler)
-        for number, frame in waiting.items():
-            handlers[number](number, frame)
+            if _signal.getsignal(number) is wait:  # A callback may have set a handler of its own.
+                _signal.signal(number, handler)
+        pass_on()
