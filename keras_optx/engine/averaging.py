@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_optx.backends import Remote, Tensor, Variable, backend, keras_internals
@@ -28,6 +29,11 @@ def averages(store: Store) -> list[Variable]:
     entries = averaged(store)
     if odd := next((entry for entry in entries if entry.is_complex), None):
         raise NotImplementedError(f"`SwapEMAWeights` cannot swap the complex variable '{odd.name}'.")
+    if narrow := next((entry for entry in entries if entry.dtype != entry.arithmetic_dtype), None):
+        raise NotImplementedError(
+            f"`SwapEMAWeights` would round the average of '{narrow.name}' to {narrow.dtype} on every swap. Use "
+            "`keras_optx.callbacks.UseAverage`."
+        )
     if any(entry.owner is not None and backend.is_mirrored(entry.variable) for entry in entries):
         raise NotImplementedError(
             "`SwapEMAWeights` takes it that every replica has the average, and under `shard_state=True` only one has. "
@@ -99,14 +105,29 @@ def return_to_training(engine: Engine) -> None:
     if not (due := {entry: aside for entry, aside in store.at_average.items() if entry.is_listed}):
         return
     if keras_internals.in_stateless_scope():
-        return engine.warn_once(
-            "stateless",
-            "The weights may hold their average, and a stateless step cannot put back those in training. Before a "
-            "loop of your own, end `fit` with `UseAverage(keep=False)`.",
-        )
+        return _check_may_go_on_from_average(engine, due)
     put_back(engine, {e: a.value for e, a in due.items() if a.value is not None and _shows_average(store, e)})
     for entry in due:
         store.at_average.pop(entry, None)
+
+
+def _check_may_go_on_from_average(engine: Engine, due: Mapping[Entry, Aside]) -> None:
+    """A stateless step cannot put back the weights in training, so it goes on from the weights that it is given.
+
+    Keras does the same after a `fit` that has ended at the average. But a schedule-free rule's slots hold other
+    weights, which make sense only beside those in training.
+    """
+    keeper = _keeper(engine)
+    if keeper is None or keeper.ends_at_average or engine.is_in_fit:
+        return
+    with keras.StatelessScope(), backend.eagerly():  # A new scope shows the values that the variables really hold.
+        entries = (entry for entry, aside in due.items() if aside.value is not None)
+        if any(keras_internals.is_emptied(e.variable) or _shows_average(engine.store, e) for e in entries):
+            raise RuntimeError(
+                f"The weights hold their average, and a stateless step of {type(keeper).__name__} cannot put back "
+                "those in training. End `fit` with `UseAverage(keep=False)`, or call `model.make_train_function()` "
+                "before you read the variables."
+            )
 
 
 def accept_assignments(engine: Engine) -> None:

@@ -170,6 +170,14 @@ def test_swap_ema_weights_leaves_a_group_without_an_average_alone():
     assert [np.array_equal(a, b) for a, b in zip(*seen, strict=True)] == [True] * 2 + [False] * 4
 
 
+@pytest.mark.once
+def test_swap_ema_weights_is_refused_before_it_rounds_an_average():
+    with policy("bfloat16"):
+        (model := small_model()).compile(ox.SGD(0.1, use_ema=True), "mse")
+    with pytest.raises(NotImplementedError, match="round the average.*bfloat16.*UseAverage"):
+        fit(model, validation_data=small_data(), callbacks=[keras.callbacks.SwapEMAWeights()])
+
+
 def test_constraints_and_exclusions_by_list(lowering):
     def train(library):
         model, optimizer = small_model(), library.AdamW(0.05, 1.0)

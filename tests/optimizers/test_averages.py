@@ -113,6 +113,35 @@ def test_a_step_of_ones_own_goes_on_from_the_weights_in_training_unless_they_wer
     assert_same_bits(snapshot(kept.weights), snapshot(plain.weights))
 
 
+def stateless_step(model):
+    values, state = ([v.value for v in own] for own in (model.trainable_variables, model.optimizer.variables))
+    values, _ = model.optimizer.stateless_apply(state, [keras.ops.ones(v.shape) for v in values], values)
+    return list(map(keras.ops.convert_to_numpy, values))
+
+
+@pytest.mark.only("jax", "torch")
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("callbacks", [[], [ox.callbacks.UseAverage()]], ids=["alone", "UseAverage"])
+@pytest.mark.sampled(2)
+def test_a_stateless_loop_goes_on_from_a_moving_average_as_in_keras(callbacks):
+    ours, theirs = small_model(), small_model()
+    for model, library in ((ours, ox), (theirs, keras.optimizers)):
+        model.compile(library.Adam(0.05, use_ema=True, ema_momentum=0.7), "mse")
+        fit(model, callbacks=callbacks if model is ours else [])
+    for found, expected in zip(stateless_step(ours), stateless_step(theirs), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.only("jax", "torch")
+def test_a_stateless_loop_refuses_a_schedule_free_average_until_the_weights_in_training_are_back():
+    kept, plain = compiled("schedule-free"), compiled("schedule-free")
+    fit(kept, callbacks=[ox.callbacks.UseAverage()]), fit(plain)
+    with pytest.raises(RuntimeError, match=r"hold their average.*keep=False.*make_train_function"):
+        stateless_step(kept)
+    kept.make_train_function()
+    assert_same_bits(stateless_step(kept), stateless_step(plain))
+
+
 @pytest.mark.parametrize("moment", ["on_test_batch_end", "on_epoch_end", "on_train_batch_end"])
 @pytest.mark.sampled(2)
 def test_after_an_interruption_it_goes_on_from_the_weights_in_training(moment):
