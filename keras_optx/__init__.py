@@ -8,6 +8,7 @@ from keras_optx.frameworks import load_ops  # It has to come first.
 
 # isort: split
 from keras_optx import _moved, callbacks, compat, guards, optimizers, rules, schedules, stacks, testing
+from keras_optx import frameworks as _frameworks
 from keras_optx import hooks as _hooks
 from keras_optx.backends import backend as _backend
 from keras_optx.batch_norm import update_batch_norm
@@ -34,7 +35,7 @@ with contextlib.suppress(ImportError):  # They work with our optimizers as they 
 if _backend.has_strategies:
     from keras_optx import distribute as distribute
 
-_hooks.install()
+_hooks.install(_frameworks.undoing_class())
 _moved.add_old_names()
 
 __version__ = "0.2.0"

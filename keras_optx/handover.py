@@ -12,7 +12,7 @@ from keras.optimizers import Optimizer as Stock
 from keras_optx import catalogue, optimizers
 from keras_optx.backends import Remote, Variable, backend, keras_internals
 from keras_optx.engine import Engine, reports
-from keras_optx.optimizer import Optimizer, parts_of, release_of
+from keras_optx.optimizer import Optimizer, parts_of
 from keras_optx.optimizers.lbfgs import LBFGS
 from keras_optx.saving import stock
 from keras_optx.settings import DEFAULT, Settings, given, hyperparameters
@@ -48,9 +48,6 @@ def to_keras(model: Any) -> Any:
         for optimizer in held:
             handover.counterpart(optimizer)
     keras_internals.replace_optimizers(model, handover.made)
-    for inner in (inner for optimizer in held for inner in keras_internals.unwrap_all(optimizer)):
-        if isinstance(inner, Optimizer) and release_of(inner).is_on:
-            inner.release_gradients = False  # Or it would go on taking a step in each backward pass.
     return model
 
 

@@ -93,8 +93,8 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
             by the share that is kept.
         cautious_weight_decay: Whether `weight_decay` spares the elements that the step moves away from 0.
         ema_warmup: Whether the average's momentum starts low: it is `min(ema_momentum, 1 - t**(-2 / 3))`.
-        release_gradients: On PyTorch, whether `loss.backward()` steps each variable as its gradient arrives, and frees
-            that. `apply` or `step` then ends the step.
+        release_gradients: On PyTorch, whether `fit` and `minimize` step each variable as its gradient arrives, and free
+            that gradient.
         track_variables: Whether each step measures what `stats(by=...)` tells of each variable.
     """
 
@@ -271,7 +271,6 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
             self.built, self._io.is_built_by_keras = True, engine.link.look().model is not None
             reports.warn_of_idle_options(engine)
         self._io.after_build([entry for entry in entries if entry.index >= known])
-        self._release.after_build(entries, self._io.is_built_by_keras)
 
     @backend.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None) -> None:
@@ -288,10 +287,10 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     def step(self) -> None:
         """Applies the accumulated sums and clears them. A variable that was given no gradient stays as it is.
 
-        With `release_gradients`, it ends the step that the backward pass has taken.
+        With `release_gradients`, it applies and frees the gradients that `loss.backward()` has left in `.grad`.
         """
-        if self._release.has_begun:
-            return self._release.apply(None, None)
+        if self._release.is_on:
+            return self._release.step()
         if not (entries := self._stepper.accumulating()):
             raise RuntimeError(
                 "`step` applies what `accumulate` was given, and that has not been called. Unlike PyTorch's, it does "
@@ -315,7 +314,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         `variables` default, on TensorFlow, to the trainable variables that `loss_fn` uses, and elsewhere to
         those that the optimizer was built with, or its model's.
         """
-        return loops.minimize(self, self._engine, loss_fn, variables)
+        return loops.minimize(self, self._engine, self._release, loss_fn, variables)
 
     def broadcast_variables(self, variables: Sequence[Variable] | None = None) -> None:
         """Gives every replica the first one's values. Every worker calls it, outside `strategy.run`.

@@ -305,8 +305,8 @@ class Backend(Placement, abc.ABC):
     ) -> tuple[Tensor, Sequence[Any], Sequence[Variable]]:
         """The loss, the gradients of the scaled loss, and the variables that they are for."""
 
-    def handing_over_gradient(self, variable: Variable, take: Callable[[Any], bool]) -> AbstractContextManager[Any]:
-        """A scope in which each backward pass offers the variable's gradient, and frees it if it is taken."""
+    def handing_over_gradients(self, variables: Sequence[Variable], take: Callable[[int, Any], None] | None) -> Any:
+        """A scope for one forward and backward pass, in which `take` gets each gradient that may be applied early."""
         raise NotImplementedError
 
     def drop_gradients(self, variables: Sequence[Variable]) -> None:

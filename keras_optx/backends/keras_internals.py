@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_optx.backends.overriding import overriding
 from keras_optx.backends.private import PrivateParts, describe_absence
 
 FOR_STEPS = PrivateParts(
@@ -277,6 +278,25 @@ def hand_back(model: keras.Model, state: Any) -> None:
     if not model._jax_state_synced and not any(x.is_deleted() for x in keras.tree.flatten(state)):
         model._jax_state = dict(zip(_JAX_STATE, state, strict=True))
         attach_state(model)
+
+
+def has_whole_state(model: keras.Model) -> bool:
+    """On JAX, whether the variables have their values, or `fit` would bring those back if it were interrupted now."""
+    if model._jax_state_synced:
+        return not any(is_emptied(v) or (v._value is not None and v._value.is_deleted()) for v in model.variables)
+    state = getattr(model, "_jax_state", None)
+    return bool(state) and not any(x.is_deleted() for x in keras.tree.flatten(state))
+
+
+def with_longer_jax_state(model: keras.Model, more: int) -> AbstractContextManager[None]:
+    """A scope in which Keras makes a step whose state has that many more parts, which XLA may shard as it likes."""
+    shardings: Any = getattr(model, "_get_state_sharding_spec", None)  # An older Keras gives its step none.
+    return overriding(model, _get_state_sharding_spec=lambda: (*shardings(), *[None] * more))
+
+
+def uses_nnx() -> bool:
+    """Keras then takes `train_step` from the model's class, and not from the model."""
+    return getattr(keras.config, "is_nnx_enabled", bool)()
 
 
 def is_emptied(variable: keras.Variable) -> bool:

@@ -3,6 +3,8 @@
 The package imports this first, since its other modules take `backends.backend` as they are imported.
 """
 
+from typing import Any
+
 import keras
 
 from keras_optx import backends
@@ -23,6 +25,21 @@ def _for_keras() -> backends.Backend:
 
         return TorchBackend()
     raise ImportError(f"keras-optx needs Keras's tensorflow, jax or torch backend. Received: {name!r}")
+
+
+def undoing_class() -> Any:
+    """The framework's subclass of `engine.undoing.Undoing`. It is built on layers that need the backend first."""
+    if backends.backend.name == "tensorflow":
+        from keras_optx.frameworks.tensorflow.undoing import TensorFlowUndoing
+
+        return TensorFlowUndoing
+    if backends.backend.name == "jax":
+        from keras_optx.frameworks.jax.undoing import JaxUndoing
+
+        return JaxUndoing
+    from keras_optx.frameworks.torch.undoing import TorchUndoing
+
+    return TorchUndoing
 
 
 def load_ops() -> None:

@@ -5,7 +5,6 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import keras
@@ -302,13 +301,10 @@ class TorchBackend(Backend):
             gradients = torch.autograd.grad(scale(loss).sum(), [v.value for v in variables], allow_unused=True)
         return loss.detach(), gradients, variables
 
-    def handing_over_gradient(self, variable: Variable, take: Callable[[Any], bool]) -> AbstractContextManager[Any]:
-        def offer(x: Tensor) -> None:
-            if (gradient := x.grad) is not None and take(gradient):
-                x.grad = None
+    def handing_over_gradients(self, variables: Sequence[Variable], take: Callable[[int, Any], None] | None) -> Any:
+        from keras_optx.frameworks.torch.handover import Handover
 
-        (x,) = keras_internals.tensors_of([variable])
-        return x.register_post_accumulate_grad_hook(offer) if x.requires_grad else contextlib.nullcontext()
+        return Handover(variables, take)
 
     def drop_gradients(self, variables: Sequence[Variable]) -> None:
         for x in keras_internals.tensors_of(variables):
