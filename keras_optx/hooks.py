@@ -44,10 +44,18 @@ def _compiled(model: keras.Model) -> list[Parts]:
 
 
 def _compile(original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any) -> None:
+    call = _bound(original, self, *args, **kwargs) if backend.has_uncompiled_graphs else None
+    if call and call.arguments.get("jit_compile", "auto") == "auto" and _decomposes(call.arguments.get("optimizer")):
+        call.arguments["jit_compile"] = False  # As Keras chooses for a layer that XLA does not suit.
+        args, kwargs = call.args[1:], call.kwargs
     original(self, *args, **kwargs)
     Stepper.forget(self)  # Its step is traced anew, perhaps with other optimizers.
     for engine, _, _ in _compiled(self):
         engine.link.bind(self)
+
+
+def _decomposes(optimizer: Any) -> bool:
+    return any(owner.decomposes for stepper in Stepper.all_in(optimizer) for owner in stepper.engine.pipeline.owners)
 
 
 def _make_train_function(

@@ -11,6 +11,7 @@ import numpy as np
 import keras_optx
 from keras_optx import lowering
 from keras_optx.backends import backend
+from keras_optx.engine.exclusive import in_a_new_thread
 from keras_optx.native.verdict import MISMATCH, STARTED
 
 _SHAPES = [(5003,), (), (300, 8), (40, 70)]  # The last two are tables.
@@ -92,9 +93,11 @@ def _difference(runs: Mapping[str, _Run], device: str, name: str, announce: Call
 
 
 def compare(device: str, name: str) -> str | None:
-    """Says how the steps of the native lowering of that `name` differ, if they do. It may be called within a trace."""
-    with backend.eagerly():
-        return _difference(_runs(), device, name, lambda: None)
+    """Says how the steps of the native lowering of that `name` differ, if they do.
+
+    The user's first step calls this, perhaps within a trace or under a strategy, which the check must stay out of.
+    """
+    return in_a_new_thread(lambda: _difference(_runs(), device, name, lambda: None))
 
 
 def main(device: str, name: str) -> None:

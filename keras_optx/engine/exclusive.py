@@ -1,6 +1,7 @@
 """Keeps a step whole: one thread at a time plans, traces or eagerly runs one, and signals wait for its end."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, which takes longer than a small step.
+import concurrent.futures
 import contextlib
 import functools
 import threading
@@ -34,6 +35,22 @@ def exclusive(function: Function) -> Function:
             return function(*args, **kwargs)
 
     return cast(Function, run)
+
+
+def in_a_new_thread(function: Callable[[], Any]) -> Any:
+    """Calls `function` outside all of this thread's scopes and traces. It may take steps, even in the middle of one."""
+    has_ended = threading.Condition(_lock)
+
+    def announce(_: object) -> None:
+        with has_ended:
+            has_ended.notify()
+
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    (future := pool.submit(function)).add_done_callback(announce)
+    pool.shutdown(wait=False)  # After Ctrl-C, this thread has the lock again, and would wait for ever.
+    with has_ended:
+        has_ended.wait_for(future.done)  # Waiting gives up the lock.
+    return future.result()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 from forks import TRAIN, run_python
-from helpers import ON_CUDA, apply, no_warning, recorded_jobs, variable
+from helpers import ON_CUDA, apply, fit, no_warning, recorded_jobs, small_model, variable
 
 import keras_optx as ox
 from keras_optx import lowering, system
@@ -79,3 +79,20 @@ def test_once_it_has_passed_in_a_real_child_the_step_is_native_and_silent():
     first, second = (run_python(code + TRAIN, build) for _ in range(2))
     assert first.count("checking the native kernels") == 1
     assert first.endswith(second) and second == "native-cpu\n"
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.slow
+def test_it_passes_in_the_users_process_within_a_trace_under_a_strategy(strategy, monkeypatch):
+    monkeypatch.setattr(system, "is_tried", lambda: False)
+    monkeypatch.setattr(lowering, "_failed_devices", set())
+    monkeypatch.setattr(sys.modules["tensorflow"], "__version__", f"2.99.{uuid.uuid4().int}")
+    monkeypatch.setattr(verdict, "COMMAND", [sys.executable, "-c", "raise SystemExit('The device is busy.')"])
+    cases = first_use._cases
+    monkeypatch.setattr(first_use, "_cases", lambda: cases()[:1])
+    with strategy.scope():
+        model = small_model()
+        model.compile(ox.SGD(), "mse")
+    with no_warning("portable"):
+        fit(model)
+    assert model.optimizer.lowering == "native-cpu"

@@ -125,6 +125,9 @@ def test_files_from_before_an_option_resume_under_keras_loss_scaling(name):
         keras.models.load_model(SAVED / f"format_1_scaled_{name}.keras"),
         model_under_keras_loss_scaling(name),
     )
+    with keras.device("cpu"):  # A GPU draws other numbers from the same seeds.
+        start = small_model().get_weights()
+    fresh.set_weights(start)
     fit(loaded), fit(fresh, 2)
     assert_close(loaded.weights, snapshot(fresh.weights))
     assert float(loaded.optimizer.dynamic_scale.numpy()) == 64
