@@ -1,6 +1,10 @@
 """All that our Python knows of operating systems. `tf_ops/core/system.h` has the rest."""
 
+import contextlib
 import dataclasses
+import errno
+import multiprocessing
+import multiprocessing.context
 import os
 import platform
 import signal
@@ -8,6 +12,7 @@ import stat
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +76,45 @@ def after_fork(action: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
+def replace_durably(written: Path, path: Path) -> None:
+    """Renames a file, such that after a power failure `path` is either as it was, or the whole new file."""
+    _sync(written, os.O_RDWR)
+    written.replace(path)
+    if sys.platform == "win32":  # Windows cannot open a folder, and flushes a file's name with the file.
+        _sync(path, os.O_RDWR)
+    else:
+        _sync_folder(path.parent)
+
+
+def make_folder_durably(folder: Path) -> None:
+    """Creates a folder and any missing parents, such that a power failure does not lose them."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        _sync(folder, os.O_RDONLY)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EBADF, errno.EINVAL, errno.ENOTSUP):  # Not every file system can.
+            raise
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+        if sys.platform == "darwin":  # Its `fsync` leaves the data in the drive's own cache.
+            import fcntl
+
+            with contextlib.suppress(OSError):  # Network drives do not offer it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    finally:
+        os.close(descriptor)
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
@@ -88,7 +132,40 @@ def _report_of_linux(name: str) -> str:
     return path.read_text(errors="replace") if sys.platform == "linux" and path.exists() else ""
 
 
+class _ShieldedProcess(multiprocessing.process.BaseProcess):
+    """A process that only its parent can ask to end. A `SIGTERM` to the whole job leaves it running."""
+
+    def start(self) -> None:
+        # Every thread of the child inherits the mask, which also keeps the signal from PyTorch's own handler.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def run(self) -> None:
+        signal.signal(signal.SIGUSR2, lambda *_: os._exit(0))  # PyTorch takes any other status for a crash.
+        super().run()
+
+    def terminate(self) -> None:
+        if self.pid and self.exitcode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGUSR2)
+            self.join(timeout=2)
+            self.kill()
+
+
+def end_shielded_processes() -> None:
+    for child in multiprocessing.active_children():
+        if isinstance(child, _ShieldedProcess):
+            child.terminate()
+
+
 if sys.platform == "win32":
+
+    def shielded(context: Any) -> Any:
+        """Windows has no mask of signals."""
+        return context
 
     def is_private(folder: Path) -> bool:
         """Whether nobody can write there but this user and the machine's administrators."""
@@ -117,6 +194,19 @@ if sys.platform == "win32":
         return all(who in trusted for who in (guard.GetSecurityDescriptorOwner(), *writers))
 
 else:
+
+    class _ShieldedFork(_ShieldedProcess, multiprocessing.context.ForkProcess):
+        pass
+
+    class _ShieldedSpawn(_ShieldedProcess, multiprocessing.context.SpawnProcess):
+        pass
+
+    def shielded(context: Any) -> Any:
+        """A context of `multiprocessing` like the given one, whose processes outlast a `SIGTERM` to the whole job."""
+        forks = context.get_start_method() == "fork"  # A fork server would not hand on the mask, so that case spawns.
+        own: Any = multiprocessing.context.ForkContext() if forks else multiprocessing.context.SpawnContext()
+        own.Process = _ShieldedFork if forks else _ShieldedSpawn
+        return own
 
     def is_private(folder: Path) -> bool:
         try:

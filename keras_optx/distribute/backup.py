@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_optx import system
 from keras_optx.backends import Copies, keras_internals
 from keras_optx.frameworks.tensorflow import replicas
 from keras_optx.state import blocks
@@ -32,7 +33,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
             _remove_unfinished(path.parent, re.escape(path.name))
             with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as aside:
                 model.save_weights(Path(aside, path.name))
-                Path(aside, path.name).replace(path)
+                system.replace_durably(Path(aside, path.name), path)
         else:
             with tempfile.TemporaryDirectory() as discarded, blocks.leaving_out_remote():
                 model.save_weights(Path(discarded, path.name))
@@ -60,7 +61,7 @@ class Backup(keras.callbacks.Callback):
         self.directory = Path(directory)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self.directory.mkdir(parents=True, exist_ok=True)
+        system.make_folder_durably(self.directory)
         model, epochs = self.model, max(self._saved_epochs(), default=0)
         with keras_internals.strategy_scope(model):
             self._check_all_see(epochs)

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import os
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_optx import system
 from keras_optx.backends import Remote, Variable, backend
 from keras_optx.state import blocks
 
@@ -50,34 +50,66 @@ def write(path: Path, nest: Any) -> None:
     """The file appears whole or not at all, even if the power fails."""
     aside = path.with_suffix(".partial")
     try:
-        with aside.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_HEADER, json.dumps(_encoded(nest, archive, itertools.count())))
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
+        _write_zip(aside, nest)
+        system.replace_durably(aside, path)
     finally:
         aside.unlink(missing_ok=True)
 
 
-def _encoded(value: Any, archive: zipfile.ZipFile, numbers: Iterator[int]) -> Any:
+def try_writing(path: Path, nest: Any) -> None:
+    """Raises what `write` would, and leaves no file."""
+    aside = path.with_suffix(".partial")
+    try:
+        _write_zip(aside, nest)
+        system.replace_durably(aside, aside)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def _write_zip(path: Path, nest: Any) -> None:
+    arrays: list[tuple[dict[str, Any], Any]] = []
+    header = _encoded(nest, arrays)
+    pieces = ((entry, piece) for entry, source in arrays for piece in _checked_pieces(source))
+    try:
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, own in itertools.groupby(pieces, lambda pair: pair[0]["array"]):
+                with archive.open(name, "w", force_zip64=True) as member:
+                    for entry, piece in own:
+                        entry["dtype"] = piece.dtype.name
+                        member.write(np.ravel(piece).view(np.uint8).data)
+            archive.writestr(_HEADER, json.dumps(header))
+    except OSError:
+        for _ in pieces:  # Other processes wait for this one to read the variables that they share.
+            pass
+        raise
+
+
+def _encoded(value: Any, arrays: list[tuple[dict[str, Any], Any]]) -> Any:
+    """The header's form of `value`. Each array is added to `arrays`, with its entry in the header."""
     if isinstance(value, list):
-        return [_encoded(item, archive, numbers) for item in value]
+        return [_encoded(item, arrays) for item in value]
     if isinstance(value, tuple):
-        return {"tuple": _encoded(list(value), archive, numbers)}
+        return {"tuple": _encoded(list(value), arrays)}
     if isinstance(value, dict):
-        return {"dict": _encoded(list(map(list, value.items())), archive, numbers)}
+        return {"dict": _encoded(list(map(list, value.items())), arrays)}
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return {"number": value.item(), "dtype": value.dtype.name}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    source, name = value.variable if isinstance(value, Finite) else value, f"arrays/{next(numbers)}"
-    with archive.open(name, "w", force_zip64=True) as member:
-        for piece in _pieces(source):
-            if isinstance(value, Finite) and not np.isfinite(piece).all():
-                raise NotFiniteError(f"variable '{source.path}' is not finite")
-            member.write(np.ravel(piece).view(np.uint8).data)
-    return {"array": name, "dtype": piece.dtype.name, "shape": list(source.shape)}
+    shape = (value.variable if isinstance(value, Finite) else value).shape
+    entry = {"array": f"arrays/{len(arrays)}", "shape": list(shape)}
+    arrays.append((entry, value))
+    return entry
+
+
+def _checked_pieces(source: Any) -> Iterator[np.ndarray]:
+    if not isinstance(source, Finite):
+        yield from _pieces(source)
+        return
+    for piece in _pieces(source.variable):
+        if not np.isfinite(piece).all():
+            raise NotFiniteError(f"variable '{source.variable.path}' is not finite")
+        yield piece
 
 
 def _pieces(source: Any) -> Iterator[np.ndarray]:
