@@ -1,16 +1,32 @@
 """Where `fit` is in its data, which Keras neither tells nor can set. So a resumed run goes through the same motions."""
 
 import contextlib
+import enum
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 
 from keras_optx.backends import backend
+from keras_optx.backends.data_sources import Source, replaced, source_of
 from keras_optx.backends.keras_internals import FOR_RESUMING
+
+
+class Moment(enum.StrEnum):
+    """When data may draw random numbers after other code has run."""
+
+    START = "start"  # After the callbacks have begun the epoch.
+    FIRST_BATCH = "first batch"
+    END = "end"  # After the callbacks have ended the last batch.
+    VALIDATION = "validation"
+
+
+Extent = tuple[int, int]  # The batches of an epoch, and how many of them made a call of the train function.
+Reach = Callable[[Moment], None]
+_Step = tuple[Any, ...]  # One call of the train function: the numbers of its batches, and then their iterator.
 
 
 def batches_done(batch: int, model: keras.Model) -> int:
@@ -18,54 +34,61 @@ def batches_done(batch: int, model: keras.Model) -> int:
     return (batch // model.steps_per_execution + 1) * model.steps_per_execution
 
 
-class TrainingData:
-    def __init__(self, patches: contextlib.ExitStack) -> None:
-        self.epochs: Any = None  # Keras's iterator.
-        self._patches = patches  # One that outlived `fit` would keep the data and its workers alive.
+class Reader:
+    """Reads Keras's iterator over epochs as `fit` or `evaluate` would, without running the model."""
+
+    def __init__(self, epochs: Any, model: keras.Model, scope: contextlib.ExitStack) -> None:
+        self._epochs, self._model, self._scope = epochs, model, scope
+        self.source: Source = source_of(epochs.data_adapter)
+        self.source.shield_workers(scope)
+        scope.callback(self._let_go)
+        self.was_idle = False  # Whether the last call of the train function was one that had no batch to train on.
+        self._is_within_pass = False
+        self._last_read: list[Any] = []
+        self._is_stacked = (
+            backend.name == "jax"
+            and epochs.steps_per_execution > 1
+            and "super_batch" in inspect.signature(epochs.data_adapter.get_jax_iterator).parameters
+        )
+
+    def _let_go(self) -> None:
+        """Ends the data's workers with `fit`. Left to the garbage collector, each would stall it for seconds."""
+        self._epochs._current_iterator = self._epochs._epoch_iterator = None
+        del self._epochs, self._last_read, self.source
 
     @property
     def batches_per_epoch(self) -> int | None:
-        return self.epochs.num_batches
+        """For data of unknown length, this is Keras's estimate from the first epoch, which may be too high."""
+        return self._epochs.num_batches
 
     @property
-    def starts_anew(self) -> bool:
-        """Whether the next epoch begins a pass over the data. With `steps_per_epoch`, one pass may take several."""
-        return not self.has_iterator or not self.epochs._steps_seen
+    def declared_batches_per_epoch(self) -> int | None:
+        return self._epochs.steps_per_epoch or self._epochs.data_adapter.num_batches
 
     @property
-    def has_iterator(self) -> bool:
-        """Whether the next epoch reads from one that Keras has already made."""
-        return bool(self.epochs.steps_per_epoch) and self.epochs._current_iterator is not None
+    def is_reading_ahead(self) -> bool:
+        """Whether another thread may be reading batches at this moment."""
+        return self._is_within_pass and self.source.is_read_by_a_thread
 
-    @property
-    def generators(self) -> list[Any]:
-        """Those that a PyTorch `DataLoader` or its sampler was given."""
-        loader = getattr(self.epochs.data_adapter, "_dataloader", None)
-        samplers = getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        given = (getattr(owner, "generator", None) for owner in (loader, *samplers))
-        return list(dict.fromkeys(generator for generator in given if hasattr(generator, "initial_seed")))
+    def obstacles(self, has_drawn_from_numpy: bool) -> Iterator[str]:
+        """Why a second start of the script would not get the same batches, each with its cure."""
+        yield from self.source.obstacles(has_drawn_from_numpy)
+        splits_passes = self._epochs.steps_per_epoch not in (None, self._epochs.data_adapter.num_batches)
+        if splits_passes and self.source.is_read_by_a_thread and self.source.changes_between_epochs:
+            yield "A thread reads the `PyDataset` while its `on_epoch_end` changes it. Leave out `steps_per_epoch`."
 
-    def before_each_iterator(self, action: Callable[[], None]) -> None:
-        make = self.epochs._get_iterator
-
-        def get_iterator() -> Any:
-            action()
-            return make()
-
-        self._patches.enter_context(mock.patch.object(self.epochs, "_get_iterator", get_iterator))
-
-    def build(self, model: keras.Model) -> None:
-        """Builds it and its metrics where Keras would wait for the first step. No batch is used up."""
-        if (dataset := getattr(self.epochs, "_distributed_dataset", None)) is not None:
+    def build_model(self) -> None:
+        """Builds the model and its metrics where Keras would wait for the first step. No batch is used up."""
+        if (dataset := getattr(self._epochs, "_distributed_dataset", None)) is not None:
             with contextlib.suppress(RuntimeError, ValueError):  # A model with a step of its own may have no `call`.
-                model._symbolic_build(data_batch=dataset.element_spec)
+                self._model._symbolic_build(data_batch=dataset.element_spec)
 
     def fix_order(self, seed: int | None) -> int | None:
         """Returns the seed that gives the same order again, if that takes one.
 
         Before 3.16, Keras shuffles arrays on TensorFlow with its global seed, and there may be none.
         """
-        epochs, adapter = self.epochs, self.epochs.data_adapter
+        epochs, adapter = self._epochs, self._epochs.data_adapter
         counts_epochs = hasattr(adapter, "_epoch")  # And then shuffles by that count.
         if not hasattr(epochs, "_distributed_dataset") or not getattr(adapter, "_shuffle", False) or counts_epochs:
             return None
@@ -75,65 +98,168 @@ class TrainingData:
         epochs._distributed_dataset = epochs._distribute_strategy.experimental_distribute_dataset(dataset)
         return seed
 
-    def pass_epochs(self, count: int) -> None:
-        """An epoch that starts the data anew is only begun, since that is when its order is drawn."""
-        epochs = self.epochs
-        for _ in range(count):
-            is_read = bool(epochs.steps_per_epoch) or epochs.num_batches is None
-            with _quietly(epochs):
-                for step, (*_, batches) in enumerate(epochs._enumerate_iterator()):
-                    if is_read or step == 0:
-                        self._draw(batches)
+    def pass_validation(self) -> None:
+        self._epochs.reset()
+        self._pass_epoch(self.declared_batches_per_epoch or 0, lambda moment: None, is_last=True, is_end_known=False)
 
-    def pass_batches(self, count: int, then: Callable[[], None]) -> bool:
-        """Has the next epoch start after that many. Returns whether it has any more, and may read one after `then`."""
-        epochs, rest = self.epochs, None
-        steps = epochs._enumerate_iterator()
-        with _quietly(epochs):
-            for *_, batches in itertools.islice(steps, -(-count // epochs.steps_per_execution)):
-                self._draw(batches)
-            then()
-            rest = _unless_empty(steps) if keras.backend.backend() == "jax" else steps
-        if rest is not None:
-            epochs._enumerate_iterator = lambda: (vars(epochs).pop("_enumerate_iterator"), rest)[1]
-        return rest is not None
+    def pass_epoch(self, extent: Extent | None, reach: Reach, is_last: bool) -> None:
+        """Goes through a finished epoch. A file of 0.2.0 does not have its `extent`."""
+        epochs = self._epochs
+        length, size = extent or (self.declared_batches_per_epoch or 0, epochs.steps_per_execution)
+        size = epochs.steps_per_execution if backend.name == "jax" else size  # Its iterator may stack that many.
+        # On PyTorch, a short last call runs the data's `on_epoch_end` straight after reading, before `Moment.END`.
+        has_short_call = backend.name == "torch" and (epochs.num_batches or 0) % size
+        with replaced(epochs, "steps_per_execution", size):
+            self._pass_epoch(length, reach, is_last, is_end_known=extent is not None and not has_short_call)
 
-    def _draw(self, batches: Iterator[Any]) -> None:
-        """Those of one call of the step. On JAX, a newer Keras has stacked them."""
-        parameters = inspect.signature(self.epochs.data_adapter.get_jax_iterator).parameters
-        are_stacked = keras.backend.backend() == "jax" and "super_batch" in parameters
-        next(batches)
-        for _ in range(0 if are_stacked else self.epochs.steps_per_execution - 1):
-            next(batches, None)
+    def _pass_epoch(self, length: int, reach: Reach, is_last: bool, is_end_known: bool) -> None:
+        """Reads the first call's batches, and the others only if reading leaves a trace in the data."""
+        epochs, size = self._epochs, self._epochs.steps_per_execution
+        left_over, has_skipped = list(self.source.left_over), False
+        may_skip = length > size and not epochs.steps_per_epoch and not (is_last and left_over)
+        for call, step in enumerate(self._begin_epoch(reach), 1):
+            is_probe = may_skip and call == 1 and step[-1] is epochs._current_iterator
+            before = self.source.fingerprint(is_end_known) if is_probe else None
+            if not self._read(step[-1]):
+                break
+            if before is not None and before == self.source.fingerprint(is_end_known):
+                # Keras still has to count through the epoch, since the count decides how it ends.
+                unread = min(length, epochs.data_adapter.num_batches or length) - size
+                epochs._current_iterator = iter(range(math.ceil(unread / size) if self._is_stacked else unread))
+                self._is_within_pass, has_skipped = False, True
+            if 0 < length <= call * size:
+                reach(Moment.END)
+        if has_skipped:
+            self.source.left_over.clear()
+            self.source.left_over.extend(left_over)
+        self.end_epoch()
+
+    def end_epoch(self) -> None:
+        """Notes that an epoch is over. With `steps_per_epoch`, the pass over the data may go on."""
+        epochs = self._epochs
+        if not (epochs.steps_per_epoch and epochs._steps_seen) or epochs._current_iterator is None:
+            self._is_within_pass = False
+
+    def pass_batches(self, count: int, reach: Reach, logs: dict[str, Any]) -> None:
+        """Has the epoch that is beginning go on after `count` batches. `logs` are those of the last of them."""
+        epochs, size = self._epochs, self._epochs.steps_per_execution
+        steps = self._begin_epoch(reach)
+        read: list[Any] = []
+        for step in itertools.islice(steps, math.ceil(count / size)):
+            if not (read := self._read(step[-1])):
+                steps = iter(())
+                break
+        if read and count % size and (rest := self._without_first(count % size, read)):
+            steps = itertools.chain(self._short_call(step, rest), steps)
+        # The data may turn out to have no more batches, and then Keras would have no logs for the epoch.
+        if backend.name == "jax":
+            steps = self._with_a_call(steps, step, logs)
+        else:
+            self._replace_once(self._model, "_get_metrics_result_or_logs", lambda original, own: original(own or logs))
+        self._replace_once(epochs, "_enumerate_iterator", lambda original: steps)
+
+    def rehearse(self) -> bool:
+        """Takes a training step if that is needed for the next one to be exact, and returns whether it has.
+
+        After its first step, `DistributedDataParallel` rearranges the gradients in its buckets. Among three or more
+        processes, an element's place there decides in which order its terms are added.
+        """
+        if getattr(self._model, "ddp_model", None) is None or backend.process()[1] < 3 or not self._last_read:
+            return False
+        self._model.train()
+        self._model.train_function(self._last_read[:1])
+        return True
+
+    def _begin_epoch(self, reach: Reach) -> Iterator[_Step]:
+        reach(Moment.START)
+        for step in self._epochs._enumerate_iterator():
+            if step[0] == 0:
+                if backend.name != "torch":  # There, `fit` reads a batch before the callbacks begin it.
+                    reach(Moment.FIRST_BATCH)
+                self._is_within_pass = True
+            yield step
+
+    def _read(self, batches: Iterator[Any]) -> list[Any]:
+        """The batches of one call of the train function. On JAX, a newer Keras has stacked them into one."""
+        epochs = self._epochs
+        wanted = 1 if self._is_stacked else epochs.steps_per_execution
+        read = list(itertools.islice(batches, wanted))
+        if not read or (len(read) < wanted and backend.name == "torch"):
+            # The run that is being resumed has already warned if its data ran out.
+            with replaced(epochs, "_interrupted_warning", lambda: None), epochs.catch_stop_iteration():
+                raise StopIteration
+        if read and self._is_within_pass and backend.name == "torch":
+            self._last_read = read
+        return read
+
+    def _without_first(self, count: int, read: list[Any]) -> list[Any]:
+        if not self._is_stacked:
+            return read[count:]
+        (stack,) = read
+        if type(stack).__name__ == "PartialBatchList":  # Batches that Keras could not stack.
+            return [type(stack)(stack[count:])] if len(stack) > count else []
+        rest = keras.tree.map_structure(lambda x: x if x is None else x[count:], stack)
+        return [rest] if len(next(x for x in keras.tree.flatten(rest) if x is not None)) else []
+
+    def _short_call(self, step: _Step, batches: list[Any]) -> Iterator[_Step]:
+        """The rest of a call that the saved run, with another `steps_per_execution`, had partly done."""
+        with replaced(self._epochs, "steps_per_execution", len(batches)):  # PyTorch's iterator takes that many.
+            yield (*step[:-1], iter(batches))
+
+    def _with_a_call(self, steps: Iterator[_Step], last: _Step, logs: dict[str, Any]) -> Iterator[_Step]:
+        """Gives `steps`, after an idle call if they have no batch, since JAX's `fit` fails on an epoch without one."""
+
+        def train_or_idle(train: Callable[..., Any], state: Any, batches: Iterator[Any]) -> Any:
+            try:
+                return train(state, batches)
+            except StopIteration:
+                self.was_idle = True
+                return logs, state
+
+        first = next(steps, None)
+        self._replace_once(self._model, "train_function", train_or_idle)
+        yield first or (*last[:-1], iter(()))
+        was_idle, self.was_idle = self.was_idle, False
+        if first and was_idle:
+            yield first  # So that Keras, too, sees the data run out.
+        yield from steps
+
+    def _replace_once(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Has the next call of a method of `owner` go to `wrapper`, with the method as its first argument."""
+        original, undo = getattr(owner, name), self._scope.enter_context(contextlib.ExitStack())
+
+        def once(*arguments: Any) -> Any:
+            undo.close()
+            return wrapper(original, *arguments)
+
+        undo.enter_context(replaced(owner, name, once))
 
 
-def _unless_empty(steps: Iterator[Any]) -> Iterator[Any]:
-    """Raises `StopIteration` if it is, since `fit` on JAX fails on an epoch without a batch."""
-    first = next(steps)
-    batches = itertools.chain([next(first[-1])], first[-1])
-    return ((*step[:-1], batches) for step in itertools.chain([first], steps))
+class FitData:
+    """Finds the data of a model's next `fit`, which Keras shows only to the method that builds the model."""
 
+    training: Reader
 
-@contextlib.contextmanager
-def _quietly(epochs: Any) -> Iterator[None]:
-    """The run that is being resumed has already warned if its data ran out."""
-    with mock.patch.object(epochs, "_interrupted_warning"), epochs.catch_stop_iteration():
-        yield
+    def __init__(self, model: keras.Model, scope: contextlib.ExitStack) -> None:
+        FOR_RESUMING.require()
+        self._model, self._scope = model, scope
+        self._has_validation = False
+        self.before_validation: Callable[[int], None] = lambda epoch: None
+        self.on_validation_data: Callable[[Reader], None] = lambda reader: None
+        name = "_maybe_symbolic_build" if hasattr(model, "_maybe_symbolic_build") else "_symbolic_build"
+        self._build, self._should_eval = getattr(model, name), model._should_eval
+        scope.enter_context(replaced(model, name, self._note_data))
+        scope.enter_context(replaced(model, "_should_eval", self._note_validation))
 
+    def _note_data(self, iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None and not hasattr(self, "training"):
+            self.training = Reader(iterator, self._model, self._scope)
+        elif iterator is not None and iterator is self._model._eval_epoch_iterator and not self._has_validation:
+            self._has_validation = True
+            self.on_validation_data(Reader(iterator, self._model, self._scope))
+        self._build(iterator=iterator, data_batch=data_batch)
 
-@contextlib.contextmanager
-def of_next_fit() -> Iterator[TrainingData]:
-    patches, cls = contextlib.ExitStack(), FOR_RESUMING.iterator
-    data, original = TrainingData(patches), cls.__init__
-
-    def create(iterator: Any, *args: Any, **kwargs: Any) -> None:
-        original(iterator, *args, **kwargs)
-        data.epochs, cls.__init__ = iterator, original
-
-    cls.__init__ = create
-    try:
-        with patches:
-            yield data
-    finally:
-        if cls.__init__ is create:
-            cls.__init__ = original
+    def _note_validation(self, epoch: int, validation_freq: Any) -> bool:
+        if is_due := self._should_eval(epoch, validation_freq):
+            self.before_validation(epoch)
+        return is_due

@@ -4,7 +4,7 @@ import contextlib
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ import filelock
 import keras
 import numpy as np
 
+from keras_optx import system
 from keras_optx.backends import backend, keras_internals
 from keras_optx.saving import archive
 
 FORMAT_VERSION = 1
+_MOST_FAILURES_IN_A_ROW = 3
 
 
 class Folder:
@@ -24,16 +26,19 @@ class Folder:
         with keras_internals.strategy_scope(model):
             self._index, self._count = backend.process()
         self._suffix = f"-process-{self._index}" if self._index else ""
-        self._newest = 0
+        self._newest = self._failures = 0
+        self._has_written = False
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self._path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._path / f"checkpoint{self._suffix}.lock", timeout=0)
         try:
+            system.make_folder_durably(self._path)
+            lock = filelock.FileLock(self._path / f"checkpoint{self._suffix}.lock", timeout=0)
             lock.acquire()
         except filelock.Timeout:
             raise RuntimeError(f"Another run is using the checkpoints in '{self._path}'. Give each its own.") from None
+        except OSError as error:
+            raise self._refusal("no checkpoint can be written", str(error)) from error
         try:
             for number in self._numbers(".partial"):  # What a killed process left.
                 self._file(number).with_suffix(".partial").unlink()
@@ -94,24 +99,45 @@ class Folder:
         for number in (number for number in self._numbers() if number > self._newest):
             self._file(number).replace(self._file(number).with_suffix(".unused"))
 
+    def check_takes(self, run: dict[str, Any]) -> None:
+        """Raises unless a checkpoint of `run` can be written. It leaves no file."""
+        self._write(archive.try_writing, run)
+
     def save(self, run: dict[str, Any]) -> None:
-        """If it fails, training goes on, and the earlier files stay."""
-        path, failure = self._file(self._newest + 1), None
-        try:
-            archive.write(path, {"format_version": FORMAT_VERSION, "processes": self._count, **run})
-        except (OSError, archive.NotFiniteError) as error:
-            failure = error
-        if any(self.from_all(failure is not None)):
-            path.unlink(missing_ok=True)
-            cause = failure or "another process could not write its part"
+        """Adds a checkpoint. A failure is a warning at first, then an error, and leaves the earlier files."""
+        path = self._file(self._newest + 1)
+        if cause := self._write(archive.write, run):
+            self._failures += 1
+            if self._failures == _MOST_FAILURES_IN_A_ROW:
+                raise self._refusal(f"{self._failures} checkpoints in a row were not saved", cause)
             return warnings.warn(f"The checkpoint '{path}' was not saved: {cause}. Earlier ones stay.", stacklevel=2)
-        self._newest += 1
+        self._newest, self._failures = self._newest + 1, 0
         for number in self._numbers()[: -self._keep]:
             with contextlib.suppress(PermissionError):  # On Windows, another program has it open. It goes next time.
                 self._file(number).unlink()
 
-    def has_files(self) -> bool:
-        return bool(self._numbers())
+    def _write(self, write: Callable[[Path, Any], None], run: dict[str, Any]) -> str | None:
+        """Returns why not every process could write its part. If the disk refuses the first write, it raises."""
+        path, failure = self._file(self._newest + 1), None
+        try:
+            write(path, {"format_version": FORMAT_VERSION, "processes": self._count, **run})
+        except (OSError, archive.NotFiniteError) as error:
+            failure = error
+        is_first, self._has_written = not self._has_written, True
+        if not any(self.from_all(failure is not None)):
+            return None
+        with contextlib.suppress(OSError):
+            path.unlink()
+        cause = str(failure or "another process could not write its part")
+        if is_first and any(self.from_all(isinstance(failure, OSError))):
+            raise self._refusal("no checkpoint can be written", cause) from failure
+        return cause
+
+    def _refusal(self, problem: str, cause: str) -> RuntimeError:
+        return RuntimeError(
+            f"`Checkpoint` stops the run, because {problem} in the `folder` '{self._path}': {cause}. Any earlier "
+            "checkpoints are still there."
+        )
 
     def _file(self, number: int) -> Path:
         return self._path / f"checkpoint-{number:06}{self._suffix}.zip"

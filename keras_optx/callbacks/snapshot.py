@@ -1,4 +1,4 @@
-"""The state of a run of `fit`: its model, optimizers and callbacks."""
+"""The variables of a model in training, and the state of its optimizers."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,19 +14,20 @@ from keras_optx.saving.matching import Loading
 from keras_optx.state import blocks
 
 Saved = Mapping[str, Any]
-_OF_ONE_PROCESS = (keras.callbacks.ProgbarLogger, keras.callbacks.TensorBoard, keras.callbacks.CSVLogger)
 
 
 class ModelState:
-    """Its variables as they are, so that LoRA's factors stay apart and quantized weights stay quantized."""
+    """Saves a model's variables as they are, so that LoRA's factors stay apart and quantized weights stay so."""
 
     def __init__(self, model: keras.Model, more_optimizers: Sequence[keras.optimizers.Optimizer]) -> None:
         self._model, self._more_optimizers = model, more_optimizers
+        self._trainable_at_first = {id(layer): layer.trainable for layer in keras_internals.all_layers(model)}
 
     def take(self) -> dict[str, Any]:
         model = self._model
         return {
             "layers": self._layers(),
+            "trainable": self._trainable_if_changed(),
             "paths": [variable.path for variable in model.variables],
             "variables": [archive.Finite(v) if v.trainable else v for v in model.variables],
             "buffers": backend.buffers(model),
@@ -37,9 +38,10 @@ class ModelState:
             "optimizers": list(map(self._of_optimizer, self._optimizers())),
         }
 
-    def check_is_whole(self) -> None:
-        for optimizer in self._optimizers():
-            self._positions_of(optimizer)
+    def parts(self) -> list[Any]:
+        """The layers, metrics, optimizers and variables whose state this object saves."""
+        model = self._model
+        return [*keras_internals.all_layers(model), *self._optimizers(), *model.variables, *model.metrics_variables]
 
     def lacks_parts_of(self, saved: Saved) -> bool:
         """TensorFlow builds a model, and its metrics, only in the first step."""
@@ -47,7 +49,10 @@ class ModelState:
         return len(model.variables) < len(saved["variables"]) or len(model.metrics_variables) < len(saved["metrics"])
 
     def check(self, saved: Saved) -> None:
-        """Raises a `ValueError` that names the first difference. It may build optimizers, and changes no value."""
+        """Raises a `ValueError` that names the first difference, and changes no value.
+
+        It may build optimizers, and freeze or unfreeze layers as the saved run had.
+        """
         model = self._model
         theirs = [_described(path, x) for path, x in zip(saved["paths"], saved["variables"], strict=True)]
         _compare("variable", theirs, [_described(variable.path, variable) for variable in model.variables])
@@ -55,6 +60,7 @@ class ModelState:
         _compare("buffer", *([_described("", x) for x in own] for own in (saved["buffers"], backend.buffers(model))))
         names = [own["class_name"] for own in saved["optimizers"]], [type(o).__name__ for o in self._optimizers()]
         _compare("optimizer", *([(name, name) for name in own] for own in names))
+        self._follow_trainable(saved.get("trainable") or [])
         for optimizer, own in self._paired_with(saved):
             if own["trains"] and not optimizer.built:
                 with keras_internals.strategy_scope(model):
@@ -64,6 +70,24 @@ class ModelState:
             else:
                 listed = own["variables"], keras_internals.own_variables(optimizer)
                 _compare(f"variable of {own['class_name']}", *([_described("", x) for x in xs] for xs in listed))
+
+    def _trainable_if_changed(self) -> list[bool] | None:
+        """Which layers are trainable, if a callback has frozen or unfrozen any. Otherwise the script decides."""
+        layers = keras_internals.all_layers(self._model)
+        has_changed = any(self._trainable_at_first.get(id(x), x.trainable) != x.trainable for x in layers)
+        return [layer.trainable for layer in layers] if has_changed else None
+
+    def _follow_trainable(self, flags: Sequence[bool]) -> None:
+        layers = keras_internals.all_layers(self._model)
+        if len(flags) != len(layers) or flags == [layer.trainable for layer in layers]:
+            return
+        for layer, flag in zip(layers, flags, strict=True):  # Each comes before its parts, which it also sets.
+            if layer.trainable != flag:
+                layer.trainable = flag
+        with keras_internals.strategy_scope(self._model):
+            for optimizer in keras_internals.unwrap_all(self._model.optimizer):
+                if isinstance(optimizer, Optimizer):
+                    parts_of(optimizer).engine.retrace(self._model)
 
     def restore(self, saved: Saved) -> None:
         _assign(self._model.variables, saved["variables"])
@@ -174,43 +198,3 @@ def _assign_copies(variables: Sequence[Variable], saved: Mapping[int, Sequence[A
     for position, values in saved.items():
         if len(copies := backend.copies(variables[position])) == len(values):
             _assign(copies, values)
-
-
-class CallbackStates:
-    """The plain attributes that have changed since training began. The rest are settings, which a user may change."""
-
-    def __init__(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        self._callbacks: dict[str, keras.callbacks.Callback] = {}
-        for callback in (callback for callback in callbacks if not isinstance(callback, _OF_ONE_PROCESS)):
-            name = type(callback).__name__
-            earlier = sum(type(other).__name__ == name for other in self._callbacks.values())
-            self._callbacks[f"{name} {earlier}"] = callback
-        self._at_first = {key: _fingerprints(_plain_attributes(c)) for key, c in self._callbacks.items()}
-
-    def take(self) -> dict[str, dict[str, Any]]:
-        states = {}
-        for key, callback in self._callbacks.items():
-            now, first = _plain_attributes(callback), self._at_first[key]
-            states[key] = {name: now[name] for name, mark in _fingerprints(now).items() if mark != first.get(name)}
-            self._at_first[key] = {name: mark for name, mark in first.items() if name not in states[key]}
-        return states
-
-    def restore(self, saved: Saved) -> None:
-        for key in self._callbacks.keys() & saved.keys():
-            callback = self._callbacks[key]
-            keras_internals.settle_monitor(callback)
-            own = {name: value for name, value in saved[key].items() if not hasattr(type(callback), name)}
-            vars(callback).update(archive.loaded(own))
-            self._at_first[key] = {name: mark for name, mark in self._at_first[key].items() if name not in own}
-
-
-def _plain_attributes(callback: keras.callbacks.Callback) -> dict[str, Any]:
-    return {name: value for name, value in vars(callback).items() if name != "params" and archive.is_plain(value)}
-
-
-def _fingerprints(attributes: Mapping[str, Any]) -> dict[str, object]:
-    """Arrays can change in place and are too large to compare, so what holds any never counts as the same."""
-    return {
-        name: object() if any(isinstance(x, np.ndarray) for x in keras.tree.flatten(value)) else repr(value)
-        for name, value in attributes.items()
-    }

@@ -1,11 +1,15 @@
 """Models that are hard to resume, for tests that stop them. Processes of their own import it too."""
 
+import time
+
 import keras
 import numpy as np
-from helpers import BACKEND, small_data
+import pytest
+from helpers import BACKEND, assert_same_bits, small_data, small_model
 from keras import layers
 
 import keras_optx as ox
+from keras_optx.callbacks import Checkpoint
 
 
 def dropping(optimizer=None, seed=0, **compiled):
@@ -78,6 +82,37 @@ def bits(model, *more_optimizers):
     return [np.array(v.numpy()) for owner in owners if owner.built for v in owner.variables]
 
 
+def files(folder):
+    return sorted(path.name for path in folder.glob("*.zip"))
+
+
+def assert_resumes(folder, make, crashes, callbacks=lambda model: [], data=dict, every=1, bits=bits):
+    """Each start has other first weights and seeds, which the checkpoint has to replace."""
+
+    def start(seed):
+        keras.utils.set_random_seed(seed)  # An older Keras shuffles with the global generators.
+        return make(seed)
+
+    straight = start(0)
+    expected = train(straight, callbacks(straight), **data()).history
+    for seed, batches in enumerate(crashes):
+        with pytest.raises(Crash):
+            model = start(seed)
+            train(model, [Checkpoint(folder, every), *callbacks(model), crash_after(batches)], **data())
+    model = start(9)
+    history = train(model, [Checkpoint(folder, every), *callbacks(model)], **data()).history
+    assert_same_bits(bits(model), bits(straight))
+    np.testing.assert_equal(history, expected)
+    return model
+
+
+def plain(seed, **compiled):
+    keras.utils.set_random_seed(seed)
+    model = small_model(seed)
+    model.compile(ox.SGD(0.05, 0.9), "mse", **compiled)
+    return model
+
+
 def shuffled_source():
     """The backend's own kind of data, in another order each epoch."""
     x, y = small_data()
@@ -124,3 +159,14 @@ def noisy_source():
 def source_of_global_order():
     """Arguments of `fit`, for four batches that the global generators shuffle. Before 3.16, they shuffle arrays."""
     return {"x": shuffled_source()} if BACKEND == "torch" else dict(zip("xy", small_data(), strict=True), batch_size=6)
+
+
+class Slow(keras.utils.PyDataset):
+    """Its workers are always busy."""
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        time.sleep(0.3)
+        return small_data(6)

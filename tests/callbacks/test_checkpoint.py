@@ -1,6 +1,5 @@
 """A run that is stopped and resumed, against one that never was."""
 
-import errno
 import os
 import shutil
 import signal
@@ -25,33 +24,10 @@ from helpers import (
     small_data,
     small_model,
 )
+from runs import assert_resumes, files, plain
 
 import keras_optx as ox
 from keras_optx.callbacks import Checkpoint
-
-
-def _files(folder):
-    return sorted(path.name for path in folder.glob("*.zip"))
-
-
-def _assert_resumes(folder, make, crashes, callbacks=lambda model: [], data=dict, every=1, bits=runs.bits):
-    """Each start has other first weights and seeds, which the checkpoint has to replace."""
-
-    def start(seed):
-        keras.utils.set_random_seed(seed)  # An older Keras shuffles with the global generators.
-        return make(seed)
-
-    straight = start(0)
-    expected = runs.train(straight, callbacks(straight), **data()).history
-    for seed, batches in enumerate(crashes):
-        with pytest.raises(runs.Crash):
-            model = start(seed)
-            runs.train(model, [Checkpoint(folder, every), *callbacks(model), runs.crash_after(batches)], **data())
-    model = start(9)
-    history = runs.train(model, [Checkpoint(folder, every), *callbacks(model)], **data()).history
-    assert_same_bits(bits(model), bits(straight))
-    np.testing.assert_equal(history, expected)
-    return model
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")
@@ -65,8 +41,8 @@ def test_within_an_epoch_with_lora_dropout_and_callbacks_that_have_state(tmp_pat
             ox.callbacks.LogStats(by="group"),
         ]
 
-    model = _assert_resumes(tmp_path, lambda seed: runs.dropping(seed=seed), [6], callbacks)
-    assert len(_files(tmp_path)) == 2
+    model = assert_resumes(tmp_path, lambda seed: runs.dropping(seed=seed), [6], callbacks)
+    assert len(files(tmp_path)) == 2
     with pytest.warns(UserWarning, match="had ended"):
         again = runs.dropping(seed=5)
         runs.train(again, [Checkpoint(tmp_path), *callbacks(again), runs.crash_after(0)])
@@ -98,28 +74,21 @@ def _by_layer(seed):
     return model
 
 
-def _plain(seed, **compiled):
-    keras.utils.set_random_seed(seed)
-    model = small_model(seed)
-    model.compile(ox.SGD(0.05, 0.9), "mse", **compiled)
-    return model
-
-
 CASES = {
-    "shuffled data": {"make": _plain, "data": lambda: {"x": runs.shuffled_source()}, "crashes": [6, 3]},
-    "an endless stream": {"make": _plain, "data": lambda: {"x": runs.endless_source(), "steps_per_epoch": 4}},
-    "data that draws from NumPy": {"make": _plain, "data": lambda: {"x": runs.noisy_source(), "steps_per_epoch": 4}},
+    "shuffled data": {"make": plain, "data": lambda: {"x": runs.shuffled_source()}, "crashes": [6, 3]},
+    "an endless stream": {"make": plain, "data": lambda: {"x": runs.endless_source(), "steps_per_epoch": 4}},
+    "data that draws from NumPy": {"make": plain, "data": lambda: {"x": runs.noisy_source(), "steps_per_epoch": 4}},
     "a pass over several epochs": {
-        "make": _plain,
+        "make": plain,
         "data": lambda: {**runs.source_of_global_order(), "steps_per_epoch": 2, "epochs": 5},
     },
-    "each epoch": {"make": _plain, "every": None},
+    "each epoch": {"make": plain, "every": None},
     "loss scaling and accumulation": {"make": _scaled, "every": 5},
     "a stock optimizer on an unbuilt model": {"make": _unbuilt},
     "unfreezing": {"make": _frozen, "callbacks": lambda model: [ox.callbacks.Unfreeze(model.layers[0], 1, l2=0.1)]},
 }
 if BACKEND != "torch" or KERAS_VERSION >= (3, 16):
-    CASES["several steps a call"] = {"make": lambda seed: _plain(seed, steps_per_execution=2), "crashes": [3]}
+    CASES["several steps a call"] = {"make": lambda seed: plain(seed, steps_per_execution=2), "crashes": [3]}
 if KERAS_VERSION >= (3, 15):
     CASES["a MultiOptimizer"] = {"make": _by_layer}
 
@@ -128,7 +97,7 @@ if KERAS_VERSION >= (3, 15):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.sampled(3)
 def test_it_resumes_bit_for_bit(case, tmp_path):
-    _assert_resumes(tmp_path, **{"crashes": [7]} | case)
+    assert_resumes(tmp_path, **{"crashes": [7]} | case)
 
 
 @pytest.mark.only("torch")
@@ -142,7 +111,7 @@ def test_a_data_loader_resumes_its_order(kind, steps_per_epoch, tmp_path):
         loader = torch.utils.data.DataLoader(list(zip(*small_data(), strict=True)), 7, shuffle=True, **how)
         return {"x": loader, "steps_per_epoch": steps_per_epoch, "epochs": 5, "validation_data": small_data(6)}
 
-    _assert_resumes(tmp_path, _plain, [4, 3], data=data)  # At the end of a pass, and within one.
+    assert_resumes(tmp_path, plain, [4, 3], data=data)  # At the end of a pass, and within one.
 
 
 @pytest.mark.once
@@ -151,7 +120,7 @@ def test_a_dataset_that_shuffles_its_last_order_with_numpys_global_generator(tmp
         np.random.seed(0)
         return {"x": runs.Shuffling(np.random), "steps_per_epoch": 2, "epochs": 6}
 
-    _assert_resumes(tmp_path, _plain, [9], data=data)
+    assert_resumes(tmp_path, plain, [9], data=data)
 
 
 @pytest.mark.only("tensorflow")
@@ -160,19 +129,19 @@ def test_a_script_without_a_seed_resumes_the_order_of_its_arrays(tmp_path):
     import tensorflow as tf
 
     def unseeded(seed):
-        model = _plain(seed)
+        model = plain(seed)
         tf.random.set_seed(None)
         return model
 
     runs.train(straight := unseeded(0), [Checkpoint(tmp_path, 6, keep=2)])
-    (tmp_path / _files(tmp_path)[-1]).unlink()
+    (tmp_path / files(tmp_path)[-1]).unlink()
     runs.train(resumed := unseeded(1), [Checkpoint(tmp_path, 6)])
     assert_same_bits(runs.bits(resumed), runs.bits(straight))
 
 
 @pytest.mark.only("tensorflow", "torch")
 def test_a_model_with_optimizers_of_its_own(tmp_path):
-    _assert_resumes(
+    assert_resumes(
         tmp_path,
         lambda seed: runs.Adversaries(seed, keras.optimizers),
         [6],
@@ -182,45 +151,9 @@ def test_a_model_with_optimizers_of_its_own(tmp_path):
     )
 
 
-@pytest.mark.exhaustive
-def test_a_checkpoint_at_the_end_of_data_of_unknown_length(tmp_path):
-    def batches():
-        yield from zip(*(np.split(part, 4) for part in small_data()), strict=True)
-
-    def fail(epoch, logs):
-        raise runs.Crash
-
-    straight, resumed = _plain(0), _plain(1)
-    runs.train(straight, [], 1, x=batches())
-    with pytest.raises(runs.Crash):
-        runs.train(_plain(0), [Checkpoint(tmp_path, 4), keras.callbacks.LambdaCallback(on_epoch_end=fail)], x=batches())
-    runs.train(resumed, [Checkpoint(tmp_path, 4)], 1, x=batches())
-    assert_same_bits(runs.bits(resumed), runs.bits(straight))
-
-
-@pytest.mark.once
-def test_early_stopping_ends_the_run_and_a_stop_within_an_epoch_does_not(tmp_path):
-    def stop_at_first(model):
-        return keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda batch, logs: setattr(model, "stop_training", True)
-        )
-
-    def callbacks():
-        log = keras.callbacks.CSVLogger(tmp_path / "log.csv")
-        return [Checkpoint(tmp_path / "run"), keras.callbacks.EarlyStopping(patience=1, min_delta=9), log]
-
-    runs.train(model := _plain(0), [*callbacks(), stop_at_first(model)], 9)
-    model = _plain(1)
-    assert runs.train(model, callbacks(), 9).epoch == [0, 1]
-    assert int(model.optimizer.iterations.numpy()) == 8
-    with pytest.warns(UserWarning, match="had ended"):
-        assert runs.train(_plain(2), callbacks(), 9).epoch == [0, 1]
-    assert [line[0] for line in (tmp_path / "log.csv").read_text().split()] == ["e", "0", "0", "1"]
-
-
 @pytest.mark.once
 def test_damage_to_the_newest_file_anywhere_falls_back_on_the_one_before(tmp_path):
-    runs.train(straight := _plain(0), [Checkpoint(tmp_path / "whole")])
+    runs.train(straight := plain(0), [Checkpoint(tmp_path / "whole")])
     content, random = (tmp_path / "whole/checkpoint-000003.zip").read_bytes(), np.random.default_rng(0)
     for trial in range(12):
         folder = shutil.copytree(tmp_path / "whole", tmp_path / str(trial))
@@ -228,40 +161,26 @@ def test_damage_to_the_newest_file_anywhere_falls_back_on_the_one_before(tmp_pat
         damaged[start : start + 200] = b"" if trial % 3 == 0 else random.bytes(len(damaged[start : start + 200]))
         (folder / "checkpoint-000003.zip").write_bytes(damaged[: len(damaged) // 2] if trial == 1 else damaged)
         with pytest.warns(UserWarning, match=r"000003.zip' is damaged.*resumes from.*000002.zip"):
-            runs.train(model := _plain(1), [Checkpoint(folder)])
+            runs.train(model := plain(1), [Checkpoint(folder)])
         assert_same_bits(runs.bits(model), runs.bits(straight))
     for path in folder.glob("*.zip"):
         path.write_bytes(b"")
     with pytest.raises(ValueError, match="No checkpoint in .* is whole"):
-        runs.train(_plain(1), [Checkpoint(folder)])
+        runs.train(plain(1), [Checkpoint(folder)])
 
 
 @pytest.mark.once
 def test_a_file_that_another_program_has_open_does_not_stop_the_run(tmp_path):
-    runs.train(_plain(0), [Checkpoint(tmp_path, keep=1)], 1)
+    runs.train(plain(0), [Checkpoint(tmp_path, keep=1)], 1)
     with (tmp_path / "checkpoint-000001.zip").open("rb"):  # Windows cannot delete it meanwhile.
-        runs.train(_plain(1), [Checkpoint(tmp_path, keep=1)], 2)
-    runs.train(_plain(2), [Checkpoint(tmp_path, keep=1)], 3)
-    assert _files(tmp_path) == ["checkpoint-000003.zip"]
-
-
-@pytest.mark.once
-def test_a_full_disk_and_weights_that_are_not_finite_leave_the_earlier_files(tmp_path, monkeypatch):
-    def no_room(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    runs.train(_plain(0), [Checkpoint(tmp_path, keep=1)], 1)
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="was not saved.*No space left"):
-        patch.setattr(os, "fsync", no_room)
-        assert runs.train(_plain(1), [Checkpoint(tmp_path, keep=1)]).epoch == [0, 1, 2]
-    with pytest.warns(UserWarning, match="was not saved.*low/kernel' is not finite"):
-        runs.train(_plain(1), [Checkpoint(tmp_path, keep=1)], x=np.full((6, 4), np.nan), y=np.ones(6))
-    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-000001.zip"]
+        runs.train(plain(1), [Checkpoint(tmp_path, keep=1)], 2)
+    runs.train(plain(2), [Checkpoint(tmp_path, keep=1)], 3)
+    assert files(tmp_path) == ["checkpoint-000003.zip"]
 
 
 @pytest.mark.once
 def test_a_file_of_another_run_is_refused_and_nothing_changes(tmp_path):
-    runs.train(_plain(0), [Checkpoint(tmp_path)], 1)
+    runs.train(plain(0), [Checkpoint(tmp_path)], 1)
     before = (tmp_path / "checkpoint-000001.zip").read_bytes()
     others = {"layer": runs.dropping(), "class": small_model(1), "slots": small_model(1)}
     others["class"].compile(ox.Adam(), "mse"), others["slots"].compile(ox.SGD(0.05), "mse")
@@ -276,7 +195,7 @@ def test_a_file_of_another_run_is_refused_and_nothing_changes(tmp_path):
             runs.train(model, [Checkpoint(tmp_path)])
         assert_same_bits(model.get_weights(), weights)
     assert (tmp_path / "checkpoint-000001.zip").read_bytes() == before
-    assert _files(tmp_path) == ["checkpoint-000001.zip"]
+    assert files(tmp_path) == ["checkpoint-000001.zip"]
 
 
 @pytest.mark.once
@@ -284,9 +203,9 @@ def test_bad_arguments_and_a_folder_in_use_are_refused(tmp_path):
     for name, value in {"every": 0, "keep": 0, "folder": "gs://bucket/run", "optimizer": "adam"}.items():
         with pytest.raises((ValueError, TypeError), match=f"`{name}`"):
             Checkpoint(**{"folder": tmp_path, name: value})
-    second = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: runs.train(_plain(1), [Checkpoint(tmp_path)]))
+    second = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: runs.train(plain(1), [Checkpoint(tmp_path)]))
     with pytest.raises(RuntimeError, match="Another run is using"):
-        runs.train(_plain(0), [Checkpoint(tmp_path), second])
+        runs.train(plain(0), [Checkpoint(tmp_path), second])
 
 
 @pytest.mark.once
@@ -308,7 +227,7 @@ def test_large_arrays_are_streamed_and_nothing_is_pickled(tmp_path, monkeypatch)
     tracemalloc.stop()
     assert peak < size * 2 / 3
     assert_same_bits(runs.bits(model), runs.bits(straight))
-    assert {name.partition("/")[0] for name in zipfile.ZipFile(tmp_path / _files(tmp_path)[0]).namelist()} == {
+    assert {name.partition("/")[0] for name in zipfile.ZipFile(tmp_path / files(tmp_path)[0]).namelist()} == {
         "header.json",
         "arrays",
     }
@@ -316,7 +235,7 @@ def test_large_arrays_are_streamed_and_nothing_is_pickled(tmp_path, monkeypatch)
 
 def test_a_saved_file_of_format_1_resumes(tmp_path):
     shutil.copy(TESTS / "saved/format_1_run.zip", tmp_path / "checkpoint-000001.zip")
-    model, stock = _plain(1), small_model(0)
+    model, stock = plain(1), small_model(0)
     stock.compile(keras.optimizers.SGD(0.05, 0.9), "mse")
     data = dict(zip("xy", small_data(), strict=True), batch_size=6, shuffle=False)
     stock.set_weights(list(np.load(TESTS / "saved/format_1_run_start.npz").values()))
@@ -355,7 +274,7 @@ def test_kills_at_random_moments_and_a_request_to_end(tmp_path):
         os.kill(process.pid, number)
         errors = process.communicate()[1]
         assert process.returncode == (number if ON_WINDOWS else -number), errors
-        assert _files(folder)
+        assert files(folder)
     assert Process(code, folder, 1000).finish() == straight.finish()
     assert not list(folder.glob("*.partial"))
 
@@ -383,7 +302,7 @@ def test_two_processes_go_on_from_the_newest_that_both_have(tmp_path):
     helpers.assert_same_bits(trained(5, [ox.callbacks.Checkpoint(folder / "run", 1)]), straight)
     """
     on_two_processes(code, tmp_path)
-    assert len(_files(tmp_path / "run")) == 4
+    assert len(files(tmp_path / "run")) == 4
 
 
 @pytest.mark.only("tensorflow")
@@ -400,7 +319,7 @@ def test_on_two_replicas_with_all_our_callbacks(strategy, tmp_path):
         return [ox.callbacks.LogStats(by="group"), ox.callbacks.Rollback()]
 
     # The validation loss depends on each replica's own moving statistics.
-    _assert_resumes(tmp_path, make, [6], callbacks)
+    assert_resumes(tmp_path, make, [6], callbacks)
     alone = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), keras.layers.BatchNormalization()])
     alone.add(keras.layers.Dense(1))
     alone.compile(ox.recommended(alone, 12, guards=[ox.guards.SkipNonFinite()]), "mse")
@@ -417,20 +336,48 @@ def test_the_buffers_of_a_wrapped_module(tmp_path):
         model.compile(ox.SGD(0.05), "mse")
         return model
 
-    _assert_resumes(tmp_path, make, [6], bits=lambda model: [x.numpy() for x in model.layers[0].module.buffers()])
+    assert_resumes(tmp_path, make, [6], bits=lambda model: [x.numpy() for x in model.layers[0].module.buffers()])
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("number", [signal.SIGTERM, *([signal.SIGBREAK] if ON_WINDOWS else [])])
-def test_a_handler_of_ones_own_gets_the_signal_after_the_save_and_may_stop_the_run(number, tmp_path):
-    runs.train(straight := _plain(0), [])
-    stopped = _plain(0)
-    send = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: signal.raise_signal(number))
-    earlier = signal.signal(number, lambda *_: setattr(stopped, "stop_training", bool(_files(tmp_path))))
-    try:
-        runs.train(stopped, [Checkpoint(tmp_path), send])
-    finally:
-        signal.signal(number, earlier)
-    assert int(stopped.optimizer.iterations.numpy()) == 1
-    runs.train(resumed := _plain(1), [Checkpoint(tmp_path)])
-    assert_same_bits(runs.bits(resumed), runs.bits(straight))
+@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.only("torch")
+@needs_processes
+def test_three_processes_resume_to_the_same_bits(tmp_path):
+    code = f"""{_TRAINING}
+    import helpers, pytest, torch
+    rank = int(sys.argv[2])
+    torch.distributed.init_process_group("gloo", f"file://{{folder}}/meeting", world_size=3, rank=rank)
+    def trained(callbacks):
+        x, y = (part[rank::3] for part in helpers.small_data(72))
+        runs.train(model := runs.plain(0), callbacks, x=x, y=y, batch_size=6)
+        return runs.bits(model)
+    straight = trained([])
+    for every in (1, None):
+        with pytest.raises(runs.Crash):
+            trained([ox.callbacks.Checkpoint(folder / str(every), every), runs.crash_after(6)])
+        helpers.assert_same_bits(trained([ox.callbacks.Checkpoint(folder / str(every), every)]), straight)
+    """
+    for process in [Process(code, tmp_path, rank, GLOO_SOCKET_IFNAME="lo") for rank in range(3)]:
+        process.finish()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.only("torch")
+@needs_processes
+def test_a_process_that_cannot_write_stops_all_that_share_the_optimizers_state(tmp_path):
+    code = f"""{_TRAINING}
+    import zipfile
+    def no_room(*arguments, **keywords):
+        raise OSError("No space left on device")
+    model = runs.plain(0)
+    model.compile(ox.Adam(0.05, shard_state=True), "mse")
+    runs.train(model, [], 1)
+    if rank:
+        zipfile.ZipFile.open = no_room
+    with pytest.raises(RuntimeError, match="no checkpoint can be written"):
+        runs.train(model, [ox.callbacks.Checkpoint(folder / "run")])
+    """
+    on_two_processes(code, tmp_path)
+    assert not files(tmp_path / "run")

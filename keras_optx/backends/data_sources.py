@@ -1,0 +1,191 @@
+"""What a resumed run has to know about each kind of data that `fit` takes."""
+
+# ruff: noqa: SLF001
+
+import collections
+import contextlib
+import inspect
+import multiprocessing
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_optx import system
+from keras_optx.backends import backend, holdings, tf_graphs
+
+_ABSENT = object()
+_SEED_ALL = "Call `keras.utils.set_random_seed` before you create the data."
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives one object another attribute for a while. If something else assigns it meanwhile, that stays."""
+    own = vars(owner)
+    earlier, own[name] = own.get(name, _ABSENT), value
+    try:
+        yield
+    finally:
+        if own.get(name) is value:
+            own[name] = earlier
+            if earlier is _ABSENT:
+                del own[name]
+
+
+class Source:
+    """Arrays, and the base of the other kinds of data."""
+
+    is_read_by_a_thread = False
+    changes_between_epochs = False  # By a hook of its own, which Keras calls whether or not the pass is over.
+
+    def __init__(self, adapter: Any, data: Any) -> None:
+        self._adapter, self.data = adapter, data
+        self.generators: list[Any] = []  # PyTorch's, which can be saved.
+        self.left_over: collections.deque[Any] = collections.deque()  # Batches that Keras hands to the next epoch.
+
+    def fingerprint(self, is_end_known: bool) -> object | None:
+        """A value that changes if reading a batch affects later epochs, or `None` if there is no telling.
+
+        `is_end_known` says whether the global generators will be set before the data ends its epoch.
+        """
+        return 0
+
+    def obstacles(self, has_drawn_from_numpy: bool) -> Iterator[str]:
+        """Why a second start of the script would not get the same batches, each with its cure."""
+        return iter(())
+
+    def shield_workers(self, scope: contextlib.ExitStack) -> None:
+        """Keeps a `SIGTERM` to the whole job from the processes that load batches, since the run still needs them."""
+
+
+class _PythonSource(Source):
+    """Data that Python code produces, such as Grain's."""
+
+    is_read_by_a_thread = True
+
+    def _code(self) -> Any:
+        return self.data
+
+    def fingerprint(self, is_end_known: bool) -> object | None:
+        return holdings.fingerprint(self._code())
+
+    def obstacles(self, has_drawn_from_numpy: bool) -> Iterator[str]:
+        if any(map(_is_unseeded, holdings.bit_generators(self._code()))):
+            yield "The data has a NumPy generator without a seed. Give it one."
+
+
+def _is_unseeded(generator: np.random.BitGenerator) -> bool:
+    """NumPy takes 128 bits from the system where it is given no seed."""
+    entropy = getattr(getattr(generator, "_seed_seq", None), "entropy", None)
+    return isinstance(entropy, int) and entropy.bit_length() > 96
+
+
+class _Generator(_PythonSource):
+    is_read_by_a_thread = backend.name == "tensorflow"
+
+    def fingerprint(self, is_end_known: bool) -> None:
+        return None
+
+
+class _PyDataset(_PythonSource):
+    def __init__(self, adapter: Any, data: Any) -> None:
+        super().__init__(adapter, data)
+        self._enqueuer = adapter.enqueuer
+        self.is_read_by_a_thread = backend.name == "tensorflow" or self._enqueuer is not None
+        self.changes_between_epochs = type(data).on_epoch_end is not keras.utils.PyDataset.on_epoch_end
+        if self._enqueuer is not None:
+            self.left_over = self._enqueuer.ready_queue.queue
+
+    def fingerprint(self, is_end_known: bool) -> object | None:
+        if self._enqueuer is not None:  # Processes read copies of the dataset, and threads read in no fixed order.
+            return 0
+        if is_end_known or not self.changes_between_epochs:
+            return super().fingerprint(is_end_known)
+        return holdings.fingerprint((self.data, random.getstate(), np.random.get_state()))
+
+    def obstacles(self, has_drawn_from_numpy: bool) -> Iterator[str]:
+        yield from super().obstacles(has_drawn_from_numpy)
+        if has_drawn_from_numpy and _is_unseeded(holdings.numpys_global_generator()):
+            yield f"The data may have been shuffled before `fit`, by `np.random` without a seed. {_SEED_ALL}"
+        if self.data.workers > 1 and self._draws_while_reading():
+            yield "The `PyDataset`'s `workers` draw random numbers in no fixed order. Seed each batch by its index."
+
+    def _draws_while_reading(self) -> bool:
+        generators = [holdings.numpys_global_generator(), *holdings.bit_generators(self.data)]
+        before = holdings.fingerprint((generators, random.getstate()))
+        self.data[0]
+        return holdings.fingerprint((generators, random.getstate())) != before
+
+    def shield_workers(self, scope: contextlib.ExitStack) -> None:
+        if self._enqueuer is None or not self.data.use_multiprocessing:
+            return
+        module = sys.modules[type(self._enqueuer).__module__]
+        context = system.shielded(getattr(module, "_get_mp_context", multiprocessing.get_context)())
+
+        def make_pool(datasets: Any) -> Any:
+            return context.Pool(self.data.workers, module.init_pool_generator, (datasets,))
+
+        scope.enter_context(replaced(self._enqueuer, "executor_fn", make_pool))
+
+
+class _DataLoader(_PythonSource):
+    is_read_by_a_thread = backend.name == "tensorflow"
+
+    def __init__(self, adapter: Any, data: Any) -> None:
+        super().__init__(adapter, data)
+        self._samplers = data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None)
+        given = (getattr(owner, "generator", None) for owner in (data, *self._samplers))
+        self.generators = list(dict.fromkeys(generator for generator in given if hasattr(generator, "initial_seed")))
+
+    def _code(self) -> Any:
+        return self.data.dataset, self.data.collate_fn, self._own_samplers()
+
+    def _own_samplers(self) -> list[Any]:
+        return [s for s in self._samplers if not type(s).__module__.startswith(("torch.", "keras.", "builtins"))]
+
+    def fingerprint(self, is_end_known: bool) -> object | None:
+        """Workers that end with the epoch read copies of the dataset. A sampler may change after its last batch."""
+        if self.data.persistent_workers or self._own_samplers():
+            return None
+        return 0 if self.data.num_workers else super().fingerprint(is_end_known)
+
+    def shield_workers(self, scope: contextlib.ExitStack) -> None:
+        loader = self.data
+        if loader.num_workers:
+            scope.callback(setattr, loader, "multiprocessing_context", loader.multiprocessing_context)
+            loader.multiprocessing_context = system.shielded(loader.multiprocessing_context or multiprocessing)
+
+
+class _TfDataset(Source):
+    is_read_by_a_thread = True
+
+    def fingerprint(self, is_end_known: bool) -> object | None:
+        return 0 if tf_graphs.reading_leaves_no_trace(self.data) else None
+
+    def obstacles(self, has_drawn_from_numpy: bool) -> Iterator[str]:
+        if tf_graphs.draws_without_a_seed(self.data):
+            yield f"The `tf.data.Dataset` is shuffled or draws random numbers without a seed. {_SEED_ALL}"
+        if tf_graphs.depends_on_timing(self.data):
+            yield (
+                "The `tf.data.Dataset` depends on the timing of its threads. Where it has `num_parallel_calls`, use "
+                "stateless random operations, and leave `deterministic` on."
+            )
+
+
+def source_of(adapter: Any) -> Source:
+    match type(adapter).__name__:
+        case "ArrayDataAdapter":
+            return Source(adapter, None)
+        case "GeneratorDataAdapter":
+            return _Generator(adapter, inspect.getclosurevars(adapter.generator).nonlocals.get("generator"))
+        case "PyDatasetAdapter":
+            return _PyDataset(adapter, adapter.py_dataset)
+        case "TorchDataLoaderAdapter":
+            return _DataLoader(adapter, adapter._dataloader)
+        case "TFDatasetAdapter":
+            return _TfDataset(adapter, adapter._dataset)
+        case _:
+            return _PythonSource(adapter, getattr(adapter, "_dataset", adapter))
