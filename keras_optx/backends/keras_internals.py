@@ -39,10 +39,10 @@ FOR_RESUMING = PrivateParts(
     "`Checkpoint`",
     *(
         f"keras.src.trainers.epoch_iterator:EpochIterator.{name}"
-        for name in ("_enumerate_iterator", "_get_iterator", "_interrupted_warning", "catch_stop_iteration")
+        for name in ("_enumerate_iterator", "_interrupted_warning", "catch_stop_iteration")
     ),
-    "keras:Model._symbolic_build",
-    iterator="keras.src.trainers.epoch_iterator:EpochIterator",
+    *(f"keras:Model.{name}" for name in ("_get_metrics_result_or_logs", "_should_eval", "_symbolic_build")),
+    "keras.src.trainers.data_adapters.py_dataset_adapter:init_pool_generator",
     global_attribute="keras.src.backend.common.global_state:get_global_attribute",
     global_seed_generator="keras.src.random.seed_generator:global_seed_generator",
 )
