@@ -130,7 +130,6 @@ class ClipValue(Guard):
         def __init__(
             self, limit: Any,
         ) -> None: ...
-        # fmt: on
 
 
 @_register
@@ -158,7 +157,6 @@ class ClipNorm(Guard):
         def __init__(
             self, limit: Any, order: float = 2, scope: str = "global",
         ) -> None: ...
-        # fmt: on
 
 
 def _unit_norms(x: Tensor) -> Tensor:
@@ -197,7 +195,6 @@ class ClipAdaptive(Guard):
         def __init__(
             self, limit: Any = 0.01, epsilon: Any = 0.001,
         ) -> None: ...
-        # fmt: on
 
 
 @_register
@@ -224,7 +221,6 @@ class SkipNonFinite(Guard):
         def __init__(
             self, mode: str = "step", scope: str = "global",
         ) -> None: ...
-        # fmt: on
 
 
 @_register
@@ -249,7 +245,6 @@ class SkipOnValue(Guard):
         def __init__(
             self, limit: Any, mode: str = "step", scope: str = "global",
         ) -> None: ...
-        # fmt: on
 
 
 @_register
@@ -276,7 +271,6 @@ class SkipOnNorm(Guard):
         def __init__(
             self, limit: Any, order: float = 2, scope: str = "global", mode: str = "step",
         ) -> None: ...
-        # fmt: on
 
 
 class _MomentGuard(Guard):
@@ -354,7 +348,6 @@ class ClipMoment(_MomentGuard):
         def __init__(
             self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
         ) -> None: ...
-        # fmt: on
 
 
 @_register
@@ -381,7 +374,6 @@ class ClipMomentNorm(_MomentGuard):
             self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
             order: float = 2, scope: str = "group",
         ) -> None: ...
-        # fmt: on
 
 
 @_register
@@ -408,7 +400,6 @@ class SkipOnMoment(_MomentGuard):
             self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
             mode: str = "step", scope: str = "global",
         ) -> None: ...
-        # fmt: on
 
 
 @_register
@@ -436,7 +427,6 @@ class SkipOnMomentNorm(_MomentGuard):
             self, factor: Any = 5.0, after: int = 100, decay: Any = 0.999, bias_correction: bool = True,
             order: float = 2, scope: str = "group", mode: str = "step",
         ) -> None: ...
-        # fmt: on
 
 
 def may_skip(guard: Guard) -> bool:

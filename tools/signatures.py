@@ -10,10 +10,10 @@ import textwrap
 from pathlib import Path
 
 import keras_optx as ox
+from keras_optx.optimizers.shared import Shared
 from keras_optx.settings import hyperparameters as kinds
 
 START = "    if TYPE_CHECKING:  # Written by `./dev signatures`.\n"
-END = "        # fmt: on\n"
 TYPES = {
     kinds.Flag: "bool",
     kinds.Period: "int | None",
@@ -39,19 +39,29 @@ def parameter_text(cls: type, parameter: inspect.Parameter) -> str:
     return f"{parameter.name}: {kind}{default}"
 
 
+def takes_shared_keywords(cls: type) -> bool:
+    """Whether the class has all the keywords of `Shared`, with the defaults that `Optimizer` gives them."""
+    own, shared = (inspect.signature(c).parameters for c in (cls, ox.Optimizer))
+    return all(name in own and own[name].default == shared[name].default for name in Shared.__annotations__)
+
+
 def block(cls: type) -> str:
-    parts = ["self"]
+    parts, is_short = ["self"], takes_shared_keywords(cls)
     for parameter in inspect.signature(cls).parameters.values():
+        if is_short and parameter.name in Shared.__annotations__:
+            continue
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in parts:
             parts.append("*")
         if parameter.kind is not parameter.VAR_KEYWORD:
             parts.append(parameter_text(cls, parameter))
         elif issubclass(cls, ox.Wrapper):  # Elsewhere they only carry a subclass's arguments.
             parts.append("**kwargs: Any")
+    parts += ["**shared: Unpack[Shared]"] * is_short
+    body = "super().__init__(**shared)" if is_short else "..."  # Jedi does not know `Unpack`, but follows this call.
     unbreakable = " ".join(part.replace(" ", "\0") + "," for part in parts)
     lines = textwrap.fill(unbreakable, 120, initial_indent=" " * 12, subsequent_indent=" " * 12, break_on_hyphens=False)
     lines = lines.replace("\0", " ")
-    return f"{START}        # fmt: off\n        def __init__(\n{lines}\n        ) -> None: ...\n{END}"
+    return f"{START}        # fmt: off\n        def __init__(\n{lines}\n        ) -> None: {body}\n"
 
 
 def with_signature(source: str, cls: type) -> str:

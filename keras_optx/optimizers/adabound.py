@@ -1,10 +1,11 @@
 """AdaBound and AMSBound."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import keras
 
 from keras_optx.optimizers.adam import Adam, adaptive_rate
+from keras_optx.optimizers.shared import Shared
 from keras_optx.rules import Hyperparameters, Number, Slots, Value, maximum, minimum, value_at
 
 _PROBED_STEPS = (1, 10, 100, 1_000, 10_000, 100_000, 1_000_000)
@@ -59,16 +60,10 @@ class AdaBound(Adam):
             amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, epsilon_mode: str = "outside", bias_correction: bool = True,
-            final_learning_rate: Any = 0.1, gamma: Any = 0.001, base_learning_rate: Any = None,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, epsilon_mode: str = "outside",
+            bias_correction: bool = True, final_learning_rate: Any = 0.1, gamma: Any = 0.001,
+            base_learning_rate: Any = None, **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -84,16 +79,10 @@ class AMSBound(AdaBound):
             amsgrad: bool = True, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, epsilon_mode: str = "outside", bias_correction: bool = True,
-            final_learning_rate: Any = 0.1, gamma: Any = 0.001, base_learning_rate: Any = None,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, epsilon_mode: str = "outside",
+            bias_correction: bool = True, final_learning_rate: Any = 0.1, gamma: Any = 0.001,
+            base_learning_rate: Any = None, **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 def _first_rate(learning_rate: Any) -> float:

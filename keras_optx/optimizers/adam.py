@@ -1,10 +1,11 @@
 """Adam and its near relatives."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack, cast
 
 import keras
 
 from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.shared import Shared
 from keras_optx.optimizers.terms import (
     EPSILON_MODES,
     corrected_root,
@@ -80,15 +81,9 @@ class Adam(Optimizer):
             amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, epsilon_mode: str = "outside", bias_correction: bool = True,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, epsilon_mode: str = "outside",
+            bias_correction: bool = True, **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -112,15 +107,9 @@ class AdamW(Adam):
             epsilon: Any = 1e-07, amsgrad: bool = False, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, epsilon_mode: str = "outside", bias_correction: bool = True,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, epsilon_mode: str = "outside",
+            bias_correction: bool = True, **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -139,15 +128,9 @@ class AMSGrad(Adam):
             amsgrad: bool = True, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, epsilon_mode: str = "outside", bias_correction: bool = True,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, epsilon_mode: str = "outside",
+            bias_correction: bool = True, **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -171,4 +154,3 @@ class LazyAdam(Adam):
             cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
             track_variables: bool = False, epsilon_mode: str = "outside", bias_correction: bool = True,
         ) -> None: ...
-        # fmt: on

@@ -1,10 +1,11 @@
 """Optimizers that size each variable's step by the norm of the variable."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import keras
 
 from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.shared import Shared
 from keras_optx.optimizers.terms import (
     DECAY_MODES,
     MOMENTUM_MODES,
@@ -85,14 +86,9 @@ class Lamb(Optimizer):
             weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None,
             use_ema: bool = False, ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
             loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
-            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
-            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, layer_adaptation: bool = True, exclude_from_layer_adaptation: Any = None,
-        ) -> None: ...
-        # fmt: on
+            name: str | None = None, *, layer_adaptation: bool = True, exclude_from_layer_adaptation: Any = None,
+            **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -151,4 +147,3 @@ class LARS(Optimizer):
             track_variables: bool = False, momentum_mode: str = "step", layer_adaptation: bool = True,
             exclude_from_layer_adaptation: Any = None,
         ) -> None: ...
-        # fmt: on

@@ -42,4 +42,3 @@ class Lookahead(Wrapper):
         def __init__(
             self, optimizer: Optimizer, sync_period: int = 5, slow_step_size: Any = 0.5, **kwargs: Any,
         ) -> None: ...
-        # fmt: on

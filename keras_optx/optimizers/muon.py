@@ -176,4 +176,3 @@ class Muon(Optimizer):
             scale_mode: str = "rms", role: str | None = None, polar_express: bool = False,
             product_dtype: str | None = None,
         ) -> None: ...
-        # fmt: on

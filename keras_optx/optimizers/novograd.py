@@ -73,4 +73,3 @@ class NovoGrad(Optimizer):
             track_variables: bool = False, grad_averaging: bool = False, amsgrad: bool = False,
             momentum_mode: str = "gradient",
         ) -> None: ...
-        # fmt: on

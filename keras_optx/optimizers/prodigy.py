@@ -115,4 +115,3 @@ class Prodigy(Optimizer):
             track_variables: bool = False, d0: Any = 1e-06, d_coef: Any = 1.0, bias_correction: bool = False,
             safeguard_warmup: bool = False,
         ) -> None: ...
-        # fmt: on

@@ -1,10 +1,11 @@
 """Rectified Adam, and AdaBelief, which can be rectified too."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import keras
 
 from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.shared import Shared
 from keras_optx.optimizers.terms import corrections, largest_velocity, over_root, root, toward, update_moments
 from keras_optx.rules import Choice, Epsilon, Flag, Hyperparameters, Number, Slot, Slots, Value, sqrt, where
 
@@ -68,15 +69,9 @@ class RAdam(Optimizer):
             amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, sma_threshold: Any = 4.0, epsilon_mode: str = "corrected",
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, sma_threshold: Any = 4.0,
+            epsilon_mode: str = "corrected", **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 @keras.saving.register_keras_serializable("keras_optx")
@@ -110,13 +105,6 @@ class AdaBelief(RAdam):
             amsgrad: bool = False, weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, sma_threshold: Any = 4.0, epsilon_mode: str = "corrected",
-            rectify: bool = False,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, sma_threshold: Any = 4.0,
+            epsilon_mode: str = "corrected", rectify: bool = False, **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)

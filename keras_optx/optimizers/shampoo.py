@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 import keras
 
@@ -10,6 +10,7 @@ from keras_optx import stacks
 from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers import matrices
 from keras_optx.optimizers.matrices import LEFT, RIGHT, Side
+from keras_optx.optimizers.shared import Shared
 from keras_optx.optimizers.terms import corrections, debiased, over_root, toward, update_moments
 from keras_optx.rules import (
     ROLES,
@@ -172,17 +173,11 @@ class Shampoo(_Preconditioned):
             precondition_frequency: int = 10, weight_decay: Any = 0.004, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, shampoo_beta: Any = 0.99, max_precondition_dim: int = 2048,
-            matrix_split: int | None = None, exclude_layers: Any = None, exclude_embeddings: bool = True,
-            role: str | None = None, matrix_epsilon: Any = 1e-06,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, shampoo_beta: Any = 0.99,
+            max_precondition_dim: int = 2048, matrix_split: int | None = None, exclude_layers: Any = None,
+            exclude_embeddings: bool = True, role: str | None = None, matrix_epsilon: Any = 1e-06,
+            **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)
 
 
 def _first_basis(gram: Tensor) -> list[Tensor]:
@@ -264,14 +259,7 @@ class SOAP(_Preconditioned):
             precondition_frequency: int = 10, weight_decay: Any = 0.004, clipnorm: Any = None, clipvalue: Any = None,
             global_clipnorm: Any = None, use_ema: bool = False, ema_momentum: Any = 0.99,
             ema_overwrite_frequency: int | None = None, loss_scale_factor: float | None = None,
-            gradient_accumulation_steps: int | None = None, name: str | None = None, *, l2: Any = 0.0,
-            weight_decay_mode: str = "scaled", update_scale: Any = 1.0, gradient_scale: Any = 1.0,
-            lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, shampoo_beta: Any = 0.99, max_precondition_dim: int = 2048,
-            matrix_split: int | None = None, exclude_layers: Any = None, exclude_embeddings: bool = True,
-            role: str | None = None,
-        ) -> None: ...
-        # fmt: on
+            gradient_accumulation_steps: int | None = None, name: str | None = None, *, shampoo_beta: Any = 0.99,
+            max_precondition_dim: int = 2048, matrix_split: int | None = None, exclude_layers: Any = None,
+            exclude_embeddings: bool = True, role: str | None = None, **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)

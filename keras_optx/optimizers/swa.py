@@ -49,4 +49,3 @@ class SWA(Wrapper):
         def __init__(
             self, optimizer: Optimizer, start: int = 0, period: int = 1, **kwargs: Any,
         ) -> None: ...
-        # fmt: on

@@ -1,10 +1,11 @@
 """Yogi."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import keras
 
 from keras_optx.optimizer import Optimizer
+from keras_optx.optimizers.shared import Shared
 from keras_optx.optimizers.terms import corrections, debiased, toward
 from keras_optx.rules import Choice, Epsilon, Hyperparameters, Number, Slot, Slots, Value, limit, sign, sqrt, tanh
 
@@ -61,12 +62,6 @@ class Yogi(Optimizer):
             weight_decay: Any = None, clipnorm: Any = None, clipvalue: Any = None, global_clipnorm: Any = None,
             use_ema: bool = False, ema_momentum: Any = 0.99, ema_overwrite_frequency: int | None = None,
             loss_scale_factor: float | None = None, gradient_accumulation_steps: int | None = None,
-            name: str | None = None, *, l2: Any = 0.0, weight_decay_mode: str = "scaled", update_scale: Any = 1.0,
-            gradient_scale: Any = 1.0, lr_multiplier: Any = 1.0, lazy: bool = False, groups: Any = (), guards: Any = (),
-            track_grad_norm: bool = False, manual_accumulation: bool = False, broadcast_every: int | None = None,
-            slot_dtype: str | None = None, seed: int = 0, shard_state: bool = False, cautious: bool = False,
-            cautious_weight_decay: bool = False, ema_warmup: bool = False, release_gradients: bool = False,
-            track_variables: bool = False, initial_accumulator_value: Any = 1e-06,
-            l1_regularization_strength: Any = 0.0, l2_regularization_strength: Any = 0.0, activation: str = "sign",
-        ) -> None: ...
-        # fmt: on
+            name: str | None = None, *, initial_accumulator_value: Any = 1e-06, l1_regularization_strength: Any = 0.0,
+            l2_regularization_strength: Any = 0.0, activation: str = "sign", **shared: Unpack[Shared],
+        ) -> None: super().__init__(**shared)

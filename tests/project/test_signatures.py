@@ -12,6 +12,7 @@ from forks import run_script
 from helpers import ROOT
 
 import keras_optx as ox
+from keras_optx.optimizers.shared import Shared
 
 pytestmark = [pytest.mark.once, pytest.mark.slow]
 
@@ -31,6 +32,7 @@ ox.SGD(0.1, 0.9, True, weight_decay=0.1)
 ox.SGD(0.1, 0.9, momentum=0.5)  # wrong
 ox.AdamW(0.1, 0.01, beta_1=0.8)
 ox.AdamW(amsgrad="yes")  # wrong
+ox.Lion(cautious="yes")  # wrong
 ox.Lookahead(ox.Adam(), 3)
 ox.LossScaleOptimizer(ox.Adam(), initial_scale="large")  # wrong
 ox.guards.ClipNorm(1.0, scope="group")
@@ -41,6 +43,8 @@ WRONG = {number for number, line in enumerate(PROGRAM.splitlines(), 1) if "wrong
 
 def test_the_written_signatures_are_up_to_date():
     run_script(ROOT / "tools" / "signatures.py", "--check")
+    keywords = [p for p in inspect.signature(ox.Optimizer).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    assert Shared.__annotations__ == {p.name: p.annotation for p in keywords}
 
 
 @pytest.mark.exhaustive
@@ -49,8 +53,9 @@ def test_jedi_shows_the_parameters_in_their_order():
     for name, cls in CLASSES.items():
         (shown,) = jedi.Script(f"{IMPORT}{name}(", project=project, environment=environment).get_signatures()
         true = [(p.name, p.kind) for p in inspect.signature(cls).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        own = [(p.name, p.kind) for p in shown.params][: len(true)]  # It goes on with what `**kwargs` may hold.
-        assert own == true, name
+        own = [(p.name, p.kind) for p in shown.params]  # It goes on with what `**kwargs` may hold.
+        by_position = [(name, kind) for name, kind in true if kind is not kind.KEYWORD_ONLY]
+        assert own[: len(by_position)] == by_position and set(own) >= set(true), name
 
 
 def _check(tmp_path, *command):
