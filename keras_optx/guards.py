@@ -312,7 +312,7 @@ class _Moment:
         return h.factor / sqrt(divisor) * sqrt(average), where(count > h.after, self.before > 0, 0.0)
 
     def norms(self) -> tuple[Value, Value]:
-        """Those of the gradient and of its limit."""
+        """The norms of the gradient and of its limit."""
         h, (bound, takes_part) = self._h, self.limit(self.after, self._watch.count + 1)
         size, bound = (self._watch.norm(where(takes_part, x, 0.0), h.order, h.scope) for x in (self._g, bound))
         return size, bound

@@ -19,7 +19,7 @@ class Their(NamedTuple):
 
 
 def without_params(recipe: Callable[Arguments, AnyOptimizer]) -> Callable[Arguments, AnyOptimizer]:
-    """For an original that takes the parameters first. Python would say only that `lr` was given twice."""
+    """Has a recipe refuse the parameters that its original takes first. Python would say `lr` was given twice."""
 
     @functools.wraps(recipe)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> AnyOptimizer:

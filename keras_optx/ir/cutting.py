@@ -75,7 +75,7 @@ def _reads(program: Program, later: Sequence[int], known: Leaves, earlier: Seque
 
 
 def _early_writes(program: Program, plain: Collection[int], measured_late: Sequence[int]) -> list[Write]:
-    """Those that need no function, and whose columns then hold all that the others need of them."""
+    """The writes that can come first: they need no function, and no later one needs what they overwrite."""
     early = [
         (column, node)
         for column, node in program.writes

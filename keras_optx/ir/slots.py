@@ -100,7 +100,7 @@ class SlotSpec(NamedTuple):
         )
 
     def stored_as(self, slot_dtype: str | None, holds: str = Holds.SUM, by_rows: bool = False) -> "SlotSpec":
-        """In the type that `slot_dtype` asks for."""
+        """This slot, in the type that `slot_dtype` asks for."""
         holds = self.holds or holds
         if not self.is_like_a_moment or holds == Holds.EXACT or slot_dtype not in ("bfloat16", "8bit"):
             return self

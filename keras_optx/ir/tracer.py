@@ -90,7 +90,7 @@ def walk(roots: Iterable[Operand]) -> Iterator[Value]:
 
 
 def _inputs_first(root: Value, seen: dict[int, Value], into_norms: bool) -> Iterator[Value]:
-    """Without recursion, whose limit a long rule would reach. `seen` holds each value, so its id stays its own."""
+    """Walks the graph without recursion, whose limit a long rule would reach. `seen` keeps ids from being reused."""
     pending = [(root, False)]
     while pending:
         value, has_inputs = pending.pop()
@@ -112,7 +112,7 @@ def is_uniform(value: Operand) -> bool:
 
 
 def norms_read(root: Operand) -> list[Norm]:
-    """Those that `root` is computed from, without the ones that they in turn depend on."""
+    """The norms that `root` is computed from, without the norms that those depend on."""
     return [value.argument for value in _inputs_first(as_value(root), {}, into_norms=False) if value.op == "norm"]
 
 

@@ -38,7 +38,7 @@ def headers() -> dict[str, str]:
 
 
 def run_captured(command: Sequence[str], **options: Any) -> subprocess.CompletedProcess[str]:
-    """It cannot wait for the user's input, and its output need not be valid text."""
+    """Runs a command with no input from the user, and returns its output, even if that is not valid text."""
     return subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", **options
     )
@@ -68,7 +68,7 @@ class Compiler:
 
     @functools.cache  # noqa: B019 - compilers are few, and live as long as the process.
     def identity(self, *flags: str) -> str:
-        """Its predefined macros, which give its version and the CPU features that `flags` turn on."""
+        """The compiler's predefined macros, which give its version and the CPU features that `flags` turn on."""
         macros = self.run([*flags, "-dM", "-E", "-xc++", str(SOURCES / "core/portability.h")])
         return "\n".join(sorted(macros.splitlines()))
 
@@ -84,7 +84,7 @@ class Compiler:
 
     @property
     def bare_flags(self) -> tuple[str, ...]:
-        """For a library that needs no C++ library, as `tf_ops/core/system.h` describes."""
+        """The flags for a library that needs no C++ library, as `tf_ops/core/system.h` describes."""
         unlinked = ("-s", "-nostdlib", *self.target.bare_flags) if self.is_from_a_wheel else ()
         return ("-DOPTX_BARE", "-fno-exceptions", *unlinked)
 

@@ -33,7 +33,7 @@ _ON_CPU, _ON_GPU = _Kind("native kernels", "native-cpu", "cpu:0"), _Kind("CUDA k
 
 
 class _Verdict(Artifact):
-    """Only a comparison is kept. After any other failure, the next process asks again."""
+    """The cached result of the check. Only a pass or a mismatch is kept, so after a crash it is tried again."""
 
     def __init__(
         self, kind: _Kind, backend: str, device: str, setup: Sequence[str], environment: Mapping[str, str]

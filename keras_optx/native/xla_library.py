@@ -18,7 +18,7 @@ def library(include: str, compiler: Compiler) -> Library:
 
 
 def load(include: str) -> ctypes.CDLL:
-    """It finds its kernels in the host library's registry."""
+    """Loads the adapter, and connects it to the kernels in the host library's registry."""
     adapter = library(include, find_compiler()).load()
     adapter.optx_connect(host_library.load().optx_run_xla_call)
     return adapter

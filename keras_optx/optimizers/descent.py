@@ -127,7 +127,7 @@ class Path:
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """In float64 only where the vectors' own type would overflow or underflow, since that takes longer."""
+    """The dot product. It is taken in float64, which is slower, only if the vectors' type overflows or underflows."""
     with np.errstate(all="ignore"):
         product = float(a @ b)
     return product if 1e-25 < abs(product) < math.inf else float(np.einsum("i,i", a, b, dtype="float64"))

@@ -32,7 +32,7 @@ def has_inputs_as_rows(role: Role) -> bool:
 
 
 def view_of(optimizer: Any, variable: Any) -> View | None:
-    """If it is a linear map with several rows and columns, and is not left out."""
+    """The variable as a matrix, or `None` if it is excluded or is no linear map with several rows and columns."""
     shape, role = tuple(variable.shape), optimizer.role_of(variable)
     split, kind = (optimizer.get_hyperparameter(name, variable) for name in ("matrix_split", "role"))
     if kind is None and is_excluded(optimizer, variable):
@@ -51,7 +51,7 @@ def view_of(optimizer: Any, variable: Any) -> View | None:
 
 
 def _split_of(role: Role, shape: tuple[int, ...]) -> Split:
-    """In its plainest form, since only variables with equal splits share their products."""
+    """The variable's split in its plainest form, since only variables with equal splits share their products."""
     first, second = sorted([role.inputs, role.outputs])
     if not first:
         return None

@@ -33,7 +33,7 @@ def of_function(loss_fn: Callable[[], Tensor], variables: Sequence[Variable]) ->
 
 
 def of_model(model: keras.Model, data: tuple[Any, Any, Any], batch_size: int | None) -> Objective:
-    """Its loss on all of `data`, as `evaluate` gives it. With dropout, a search would have no one function to go by."""
+    """The model's loss on all of `data`, as `evaluate` gives it. Dropout would keep changing the function."""
     for layer in keras_internals.all_layers(model):
         if layer.compute_dtype in ("float16", "bfloat16"):
             raise ValueError(f"Layer '{layer.name}' computes in {layer.compute_dtype}, too coarsely for a line search.")

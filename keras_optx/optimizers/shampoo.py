@@ -41,7 +41,7 @@ def _slots_by_side(*kinds: str) -> list[Any]:
 
 
 def _sides(optimizer: Optimizer, variable: Any) -> dict[Side, int]:
-    """Those that are preconditioned, with their lengths."""
+    """The sides of the variable's matrix that are preconditioned, with their lengths."""
     view = matrices.view_of(optimizer, variable)
     longest = optimizer.get_hyperparameter("max_precondition_dim", variable)
     lengths = {LEFT: view.rows, RIGHT: view.columns} if view else {}
