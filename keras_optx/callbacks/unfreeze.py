@@ -20,7 +20,7 @@ class Unfreeze(OptimizerCallback):
         layers: A layer, or a list of layers.
         epoch: How many epochs pass first.
         name: The name of the group, which defaults to that of the first layer.
-        optimizer: The one that is to train them, if it is not the model's `optimizer`.
+        optimizer: The optimizer that is to train the layers, if it is not the model's `optimizer`.
         **hyperparameters: If there are any, the layers become a group with these, as with `add_group`.
     """
 
@@ -55,13 +55,12 @@ class Unfreeze(OptimizerCallback):
         if epoch >= self.epoch:
             self.unfreeze()
 
-    def rehearsal(self) -> AbstractContextManager[None]:
-        """A scope in which the optimizer looks as it would after `unfreeze`, though it has no new state."""
-        variables = [variable for layer in self.layers for variable in keras_internals.variables_to_unfreeze(layer)]
-        return self._engine.roster.supposing(variables, self._new_group())
+    def variables(self) -> list[keras.Variable]:
+        """The variables that `unfreeze` makes trainable."""
+        return [variable for layer in self.layers for variable in keras_internals.variables_to_unfreeze(layer)]
 
     def unfreeze(self) -> None:
-        model, group = self.model, self._new_group()
+        model, group = self.model, self.new_group()
         if group is None and all(layer.trainable for layer in self._all_layers()):
             return
         for layer in self.layers:
@@ -71,7 +70,8 @@ class Unfreeze(OptimizerCallback):
         else:
             self._optimizer.add_group(group, model=model)
 
-    def _new_group(self) -> Group | None:
+    def new_group(self) -> Group | None:
+        """The group that `unfreeze` adds, if it adds one."""
         needs_one = bool(self._hyperparameters or self._name) and not self._has_group()
         return Group(self.layers, name=self._name, **self._hyperparameters) if needs_one else None
 
@@ -79,6 +79,6 @@ class Unfreeze(OptimizerCallback):
         return [inner for layer in self.layers for inner in keras_internals.all_layers(layer)]
 
     def _has_group(self) -> bool:
-        """It has after an earlier `fit`, or in a model that was saved after the unfreezing."""
+        """Whether the layers have their group already, from an earlier `fit` or from a saved model."""
         own = {id(weight) for layer in self.layers for weight in layer.weights}
         return any(r.added and set(map(id, r.selection.members())) == own for r in self._engine.groups.definitions())

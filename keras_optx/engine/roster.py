@@ -1,28 +1,28 @@
 """Which variables an optimizer trains, in which group, and with which slots."""
 
-import contextlib
-import dataclasses
+import copy
 import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_optx.backends import Remote, Variable, backend
 from keras_optx.engine import sharing
 from keras_optx.engine.exclusive import exclusive
+from keras_optx.engine.layout import Layout, options_under
 from keras_optx.engine.link import ModelLink
 from keras_optx.engine.traces import Traces
 from keras_optx.ir.codes import SCALES
 from keras_optx.ir.slots import SlotSpec
-from keras_optx.settings import Settings, Structure
-from keras_optx.settings.groups import Group, Groups, check_matches, definition_of
+from keras_optx.settings import Settings
+from keras_optx.settings.groups import Definition, Group, Groups, check_matches, group_numbers
 from keras_optx.settings.roles import Role
 from keras_optx.settings.selection import Candidates, Selection, path_of
 from keras_optx.state.entry import Entry, Needs
 from keras_optx.state.store import Store
 from keras_optx.step.formulas import Formulas
-from keras_optx.step.stages import AVERAGE, DECAYS
+from keras_optx.step.stages import AVERAGE
 from keras_optx.step.variant import Variant
 
 MAX_VARIABLES = 100_000
@@ -48,7 +48,17 @@ class Exclusions:
         ]
 
 
+class Draft(NamedTuple):
+    """An optimizer's groups and variables, on paper. Loading compares saved state with a draft before it writes."""
+
+    settings: Settings
+    group_names: list[str]
+    entries: list[Entry]  # Copies, in the order in which they would be saved.
+
+
 class Roster:
+    """Gives each variable that an optimizer meets an entry, and keeps its slots in step with the settings."""
+
     def __init__(
         self,
         settings: Settings,
@@ -56,7 +66,7 @@ class Roster:
         store: Store,
         formulas: Formulas,
         link: ModelLink,
-        variable_options: Callable[[Variable], Mapping[str, Hashable]],
+        optimizer: Any,
         pooled_settings: Collection[str],
     ) -> None:
         self._settings = settings
@@ -64,25 +74,25 @@ class Roster:
         self._store = store
         self._formulas = formulas
         self._link = link
-        self._variable_options = variable_options
+        self._optimizer = optimizer
         self._pooled_settings = pooled_settings
-        self._pooled_in_use: set[str] = set()
-        self._variants: dict[tuple[Any, ...], Variant] = {}
+        self._layout = Layout(settings, formulas, set())
         self.exclusions = Exclusions()
         self.enrolments = 0
         self.dropped_slots = 0
 
     @exclusive
     def enrol(self, variables: Sequence[Variable]) -> list[Entry]:
-        """The entries of `variables`. New ones get their state; a full list sets the order."""
+        """The entries of `variables`, with state for new ones. A list of all that are trained also sets their order."""
         checked_variables(variables)
         store = self._store
         if unmet := [variable for variable in variables if store.find(variable) is None]:
             _check_count(len(store.entries) + len(unmet))
             weights, new = self.model_weights(), self.candidates(unmet)
+            definitions = self._groups.definitions()
+            added = self._new_entries(new, definitions, weights)
             if not store.entries:
-                self._meet(new, weights)
-            added = self._new_entries(new)
+                check_matches(definitions, self.candidates([*unmet, *(weights.variables if weights else ())]))
             _note_owned(added, weights)
             store.add(added)
             try:
@@ -95,80 +105,83 @@ class Roster:
         self.enrolments += 1
         return entries
 
-    def _new_entries(self, new: Candidates) -> list[Entry]:
-        places = zip(new.variables, self._groups.numbers_of(new), self.exclusions.matches(new), new.roles, strict=True)
-        first = len(self._store.entries)
+    def _new_entries(self, new: Candidates, groups: Sequence[Definition], weights: Candidates | None) -> list[Entry]:
+        if not (first := len(self._store.entries)):  # Selections from a config hold positions in the first list.
+            for selection in (self.exclusions.selection, *(group.selection for group in groups)):
+                selection.restore(new, weights)
+        places = zip(new.variables, group_numbers(groups, new), self.exclusions.matches(new), new.roles, strict=True)
         return [Entry(v, first + i, group, not excluded, role) for i, (v, group, excluded, role) in enumerate(places)]
 
-    @contextlib.contextmanager
-    def supposing(self, variables: Sequence[Variable], group: Group | None) -> Iterator[None]:
-        """A scope in which those variables are trained, and the group has been added. No state is made for them."""
-        store, weights, name = self._store, self.model_weights(), getattr(group, "name", None)
-        order, before = store.entries, {e: (e.group, e.was_trainable, e.is_set_aside) for e in store.entries.values()}
-        if group is not None:
-            self._groups.attach(group, added=True)
-        try:
-            unmet = {backend.identity(v): v for v in variables if store.find(v) is None}
-            everyone = order | dict(zip(unmet, self._new_entries(self.candidates(list(unmet.values()))), strict=True))
-            store.entries = {key: everyone[key] for key in (weights.keys if weights else ()) if key in everyone}
-            store.entries |= everyone
-            numbers = self._groups.numbers_of(self.candidates([entry.variable for entry in before]))
-            for entry, number in zip(before, numbers, strict=True):
+    def draft(self, variables: Sequence[Variable] = (), groups: Sequence[Group] = ()) -> Draft:
+        """The optimizer as it would be if it also trained `variables`, and `groups` had been added."""
+        added = self._groups.proposed(groups, added=True)
+        definitions = [*self._groups.definitions(), *added]
+        entries = {key: copy.copy(entry) for key, entry in self._store.entries.items()}
+        if added:
+            numbers = group_numbers(definitions, self.candidates([entry.variable for entry in entries.values()]))
+            for entry, number in zip(entries.values(), numbers, strict=True):
                 entry.group = number
-            for entry in map(store.entries.__getitem__, map(backend.identity, variables)):
-                entry.was_trainable = entry.is_set_aside = False
-            yield
-        finally:
-            store.entries = order
-            for entry, was in before.items():
-                entry.group, entry.was_trainable, entry.is_set_aside = was
-            if group is not None:
-                self._groups.detach_last(name)
-            self.forget_variants()
+        if variables:
+            weights = self.model_weights()
+            unmet = {backend.identity(v): v for v in variables if self._store.find(v) is None}
+            new = self._new_entries(self.candidates(list(unmet.values())), definitions, weights)
+            entries.update(zip(unmet, new, strict=True))
+            for key in map(backend.identity, variables):
+                entries[key].was_trainable = entries[key].is_set_aside = False
+            entries = {key: entries[key] for key in (weights.keys if weights else ()) if key in entries} | entries
+        settings = self._settings.with_groups([definition.overrides for definition in added])
+        return Draft(settings, [str(definition.name) for definition in definitions], list(entries.values()))
+
+    def needs_under(self, settings: Settings, roles: Mapping[Entry, Role]) -> dict[Entry, Needs]:
+        """The state that each entry would need under `settings`, in the role that `roles` gives it."""
+        layout = Layout(settings, self._formulas, settings.used_by_any_group(self._pooled_settings))
+        return dict(zip(roles, map(layout.needs, self._copies_under(settings, roles)), strict=True))
+
+    def reshaped_by(self, roles: Mapping[Entry, Role], settings: Settings | None = None) -> dict[Entry, Role]:
+        """The part of `roles` that would change a variable's step, under `settings` or else the optimizer's own."""
+        settings = settings or self._settings
+        others = {entry: role for entry, role in roles.items() if role != entry.role}
+        before, after = options_under(self._optimizer, settings, list(others)), self._copies_under(settings, others)
+        return {entry: new.role for entry, old, new in zip(others, before, after, strict=True) if new.options != old}
+
+    def _copies_under(self, settings: Settings, roles: Mapping[Entry, Role]) -> list[Entry]:
+        copies = list(map(copy.copy, roles))
+        for entry, role in zip(copies, roles.values(), strict=True):
+            entry.role = role
+        for entry, options in zip(copies, options_under(self._optimizer, settings, copies), strict=True):
+            entry.options = options
+        return copies
 
     def model_weights(self) -> Candidates | None:
-        self._link.look()
         return None if (model := self._link.model) is None else Candidates(model.weights, model)
 
     def candidates(self, variables: Sequence[Variable]) -> Candidates:
         return Candidates(variables, self._link.model)
 
     def set_aside_all_but(self, variables: Sequence[Variable], with_ownerless: bool) -> None:
-        """Takes the others off the list until they are trained again. They keep their state."""
+        """Takes other variables out of `optimizer.variables` until they are trained again. They keep their state."""
         kept = set(map(backend.identity, variables))
         _note_owned(self._store.entries.values(), self.model_weights())
         for key, entry in self._store.entries.items():
             entry.is_set_aside = key not in kept and (entry.had_model or with_ownerless)
 
-    def _meet(self, variables: Candidates, weights: Candidates | None) -> None:
-        definitions = self._groups.definitions()
-        for selection in (self.exclusions.selection, *(definition.selection for definition in definitions)):
-            selection.restore(variables, weights)
-        of_model = weights.variables if weights else []
-        check_matches(definitions, self.candidates([*variables.variables, *of_model]))
-
     def add_group(self, group: Group, retraced: keras.Model | None, traces: Traces) -> Group:
-        """`retraced` is the model whose step is about to be traced anew."""
+        """Adds the group and moves its variables. `retraced` is the model whose step is about to be traced anew."""
         entries, model = list(self._store.entries.values()), self._link.model
-        variables, given_name = [entry.variable for entry in entries], getattr(group, "name", None)
+        variables = [entry.variable for entry in entries]
+        (definition,) = self._groups.proposed([group], added=True)
+        if entries or model:
+            others = [*definition.selection.members(), *(model.weights if model else ())]
+            check_matches([definition], self.candidates([*variables, *(retraced.weights if retraced else others)]))
+        numbers = group_numbers([*self._groups.definitions(), definition], self.candidates(variables))
+        moved = {entry: number for entry, number in zip(entries, numbers, strict=True) if number != entry.group}
+        traced = traces.variables() if moved and retraced is None else set()
+        if stuck := next((entry for entry in moved if entry.index in traced), None):
+            raise ValueError(
+                f"Group '{definition.name}' takes variable '{stuck.name}', which a step that is already traced "
+                "would go on updating as before. Pass `model=`, or drop the traced function first."
+            )
         group = self._groups.attach(group, added=True)
-        try:
-            if entries or model:
-                others = [*definition_of(group).selection.members(), *(model.weights if model else ())]
-                check_matches(
-                    [definition_of(group)], self.candidates([*variables, *(retraced.weights if retraced else others)])
-                )
-            numbers = self._groups.numbers_of(self.candidates(variables))
-            moved = {entry: number for entry, number in zip(entries, numbers, strict=True) if number != entry.group}
-            traced = traces.variables() if moved and retraced is None else set()
-            if stuck := next((entry for entry in moved if entry.index in traced), None):
-                raise ValueError(
-                    f"Group '{group.name}' takes variable '{stuck.name}', which a step that is already traced "
-                    "would go on updating as before. Pass `model=`, or drop the traced function first."
-                )
-        except BaseException:
-            self._groups.detach_last(given_name)
-            raise
         for entry, number in moved.items():
             entry.group = number
         self._store.regroup()
@@ -177,60 +190,19 @@ class Roster:
     def variant(
         self, entry: Entry, sparse: bool = False, half_gradient: bool = False, may_be_absent: bool = False
     ) -> Variant:
-        overwritten = getattr(entry.variable, "overwrite_with_gradient", False)
-        key = (entry.group, entry.options, entry.dtype, entry.decays, overwritten, sparse, half_gradient, may_be_absent)
-        if key not in self._variants:
-            structure = self._settings.structure(entry.group, sparse)
-            off = (structure.off - self._pooled_in_use) | (frozenset() if entry.decays else DECAYS)
-            variant = Variant(Structure(structure.options, off), *key[2:]).with_options(**dict(entry.options))
-            is_whole = variant.option("lazy") and not self._formulas.needs(variant).is_elementwise
-            self._variants[key] = variant.with_options(lazy=False) if is_whole else variant
-        variant = self._variants[key]
-        return self._in_blocks(entry, variant) if variant.option("slot_dtype") == "8bit" else variant
-
-    def _in_blocks(self, entry: Entry, variant: Variant) -> Variant:
-        wider = variant.with_options(slot_dtype="bfloat16")
-        needs = self._formulas.needs(wider)
-        by_rows = entry.blocks_by_rows(variant.option("lazy") or needs.works_by_rows)
-        is_joined = not backend.updates_rows_of_shards and max(entry.shards, default=1) > 1
-        if by_rows is None or (is_joined and (needs.works_by_rows or not needs.is_elementwise)):
-            return wider
-        return dataclasses.replace(variant, blocks_by_rows=by_rows)
-
-    def forget_variants(self) -> None:
-        self._variants = {}
-        self._pooled_in_use = self._settings.used_by_any_group(self._pooled_settings)
+        return self._layout.variant(entry, sparse, half_gradient, may_be_absent)
 
     def reshape(self, groups: Collection[int] | None) -> None:
-        """Catches up with a change in the structure of those groups, or of any."""
-        if groups is None:
-            self.forget_variants()
-        else:
-            self._variants = {}
+        """Updates the slots after the settings of `groups`, or of any group, have changed the structure of the step."""
+        pooled = self._layout.pooled_in_use if groups else self._settings.used_by_any_group(self._pooled_settings)
+        self._layout = Layout(self._settings, self._formulas, pooled)
         by_group = self._store.by_group
         self._allocate(
             [entry for group in (by_group if groups is None else groups) for entry in by_group.get(group, ())]
         )
 
-    def needs(self, entry: Entry) -> Needs:
-        """What the settings call for."""
-        entry.options = tuple(self._variable_options(entry.variable).items())
-        variant = self.variant(entry)
-        if entry.dtype == "float64" and variant.option("slot_dtype"):
-            raise ValueError(
-                f"Variable '{entry.name}' is float64, so its state must be too. Give it a group with `slot_dtype=None`."
-            )
-        return self._formulas.needs(variant)
-
-    def reshaped_by(self, roles: Mapping[Entry, Role]) -> dict[Entry, Role]:
-        """Those of the roles that would change their variable's step."""
-        others = {entry: role for entry, role in roles.items() if role != entry.role}
-        now = {entry: self._variable_options(entry.variable) for entry in others}
-        with supposing_roles(others):
-            return {e: role for e, role in others.items() if self._variable_options(e.variable) != now[e]}
-
     def recast(self, roles: Mapping[Entry, Role]) -> None:
-        """Slots in the shapes of the old matrices are dropped."""
+        """Gives entries other roles, and replaces the slots that had the shapes of their old matrices."""
         for entry, role in roles.items():
             entry.role, entry.slots = role, {spec: x for spec, x in entry.slots.items() if spec.shape is None}
         self.dropped_slots += 1
@@ -242,8 +214,10 @@ class Roster:
         return self._settings.get(entry.group, spec.initial_setting) if spec.initial_setting else spec.initial
 
     def _allocate(self, entries: Sequence[Entry], are_new: bool = False) -> None:
-        """Creates whatever state they need and lack."""
-        needs = list(map(self.needs, entries))
+        """Creates the slots and counters that the entries need and do not have yet."""
+        for entry in entries:
+            entry.options = tuple(self._optimizer.variable_options(entry.variable).items())
+        needs = list(map(self._layout.needs, entries))
         for entry, own in zip(entries, needs, strict=True):
             if isinstance(entry.variable, Remote):
                 _check_remote(entry, own)
@@ -260,18 +234,6 @@ class Roster:
                 else:
                     self._store.add_slot(entry, spec, self.start_of(entry, spec))
         self._store.set_needs(entries, needs)
-
-
-@contextlib.contextmanager
-def supposing_roles(roles: Mapping[Entry, Role]) -> Iterator[None]:
-    before = {entry: (entry.role, entry.options) for entry in roles}
-    for entry, role in roles.items():
-        entry.role = role
-    try:
-        yield
-    finally:
-        for entry, was in before.items():
-            entry.role, entry.options = was
 
 
 def _note_owned(entries: Iterable[Entry], weights: Candidates | None) -> None:

@@ -1,16 +1,15 @@
 """The hyperparameters that are state. One that changed in the saved run comes back, unless the script sets another."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
+from keras_optx.engine.roster import Draft
 from keras_optx.saving.checks import State
 from keras_optx.saving.matching import Loading, OnMismatch
 from keras_optx.settings import DEFAULT, FALL_BACK, RATE, Key, given, hyperparameters
 from keras_optx.state import blocks
 
-# These belong to the code around the optimizer, which sets them again.
+# These hyperparameters say how the script runs the optimizer, so the script sets them and no file does.
 _NOT_RESTORED = (
     *("loss_scale_factor", "manual_accumulation", "shard_state", "release_gradients"),
     *("track_grad_norm", "track_variables"),
@@ -22,7 +21,7 @@ def take(engine: Engine) -> dict[str, Any]:
     settings, rate = engine.settings, engine.rate_variable
     return {
         "learning_rate": None if rate is None else float(blocks.as_array(rate)),
-        "initial_learning_rate": engine.given[RATE][0],
+        "initial_learning_rate": engine.given.values[RATE][0],
         "learning_rate_scale": settings.rate_scale,
         "groups": engine.groups.names(),
         "hyperparameters": [{name: given.plain(value) for name, value in own.items()} for own in settings.groups],
@@ -35,13 +34,13 @@ class Resumed(NamedTuple):
     """The hyperparameters that follow the saved run."""
 
     changes: dict[Key, Any]
-    assigned: set[Key]  # All that then differ from the constructor's.
+    assigned: set[Key]  # The new value of `Settings.changed`.
     given: dict[Key, list[Any]]
 
 
-def resumed_from(engine: Engine, state: State, loading: Loading) -> Resumed:
+def resumed_from(engine: Engine, draft: Draft, state: State, loading: Loading) -> Resumed:
     """Decides whether the learning rate, and each hyperparameter that either run has assigned, follows the file."""
-    settings, numbers = engine.settings, _group_numbers(engine, state)
+    settings, numbers = draft.settings, _group_numbers(draft.group_names, state["groups"])
     changed = {(numbers[group], name) for group, name in state["changed"]}
     recorded = {(numbers[group], name): list(values) for group, name, values in state.get("given", ())}
     saved_groups = dict(zip(numbers, state["hyperparameters"], strict=True))
@@ -52,7 +51,7 @@ def resumed_from(engine: Engine, state: State, loading: Loading) -> Resumed:
             raise ValueError(f"The saved state sets `{name}`, which this optimizer does not have.")
         # A file from before an option existed leaves it as it is.
         saved = saved_groups[group].get(name, settings[name] if group == DEFAULT else FALL_BACK)
-        ours = engine.given[key][:1] if loading.rolls_back else engine.given[key]
+        ours = engine.given.of(key, settings)[: 1 if loading.rolls_back else None]
         theirs = recorded.get(key) or _unrecorded(state, key, saved, ours if key in changed else None)
         if loading.on_mismatch is not OnMismatch.LEAVE_OUT and not given.is_unedited(ours, theirs):
             continue
@@ -65,9 +64,8 @@ def resumed_from(engine: Engine, state: State, loading: Loading) -> Resumed:
     return Resumed(changes, (settings.changed - changes.keys()) | (changed & changes.keys()), unedited)
 
 
-def _group_numbers(engine: Engine, state: State) -> list[int]:
+def _group_numbers(ours: list[str], theirs: list[str]) -> list[int]:
     """For each saved group, its number here. Automatic names may have changed, and then the order tells."""
-    ours, theirs = engine.groups.names(), state["groups"]
     if len(theirs) != len(ours):
         raise ValueError(f"The saved state has the groups {theirs}, and this optimizer has {ours}.")
     in_saved_order = theirs if set(theirs) == set(ours) else ours
@@ -87,31 +85,3 @@ def write(engine: Engine, state: State, resumed: Resumed) -> None:
         engine.rescale_schedule(float(state.get("learning_rate_scale", 1.0)))
         if engine.rate_variable is not None and state["learning_rate"] is not None:
             blocks.assign(engine.rate_variable, state["learning_rate"])
-
-
-class Snapshot(NamedTuple):
-    values: Mapping[Key, Any]
-    assigned: set[Key]
-    rate_scale: float
-
-    @classmethod
-    def of(cls, engine: Engine) -> "Snapshot":
-        values = {(group, name): v for group, own in enumerate(engine.settings.groups) for name, v in own.items()}
-        values[RATE] = reports.current_rate(engine)
-        return cls(values, set(engine.settings.changed), engine.settings.rate_scale)
-
-    def holds_as(self, other: "Snapshot", key: Key) -> bool:
-        own, theirs = self.values.get(key, FALL_BACK), other.values.get(key, FALL_BACK)
-        return own is theirs or (not hyperparameters.is_dynamic(own) and own == theirs)
-
-
-def undo(engine: Engine, before: Snapshot, after: Snapshot) -> None:
-    """Takes back what changed between the two. What has been assigned since stays."""
-    now = Snapshot.of(engine)
-    untouched = {key for key in {*before.values, *after.values} if now.holds_as(after, key)}
-    back = {key: before.values.get(key, FALL_BACK) for key in untouched if not now.holds_as(before, key)}
-    engine.change(back, assigned=before.assigned | (now.assigned - untouched))
-    if now.rate_scale == after.rate_scale:
-        engine.rescale_schedule(before.rate_scale)
-    if RATE in back:
-        blocks.assign(engine.rate_variable, back[RATE])

@@ -1,4 +1,4 @@
-"""Wrappers for Keras's loading functions, which do not tell an optimizer which of them is running, or when it ends."""
+"""Wrappers for Keras's saving and loading functions, which tell an optimizer nothing of the file that it is in."""
 
 import contextlib
 import contextvars
@@ -12,17 +12,18 @@ import keras
 from keras_optx.backends import keras_internals
 from keras_optx.engine.stepper import Stepper
 from keras_optx.saving import lora
-from keras_optx.saving.offer import SavedWrapper
 from keras_optx.saving.state import StateIO
+from keras_optx.saving.waiting import SavedWrapper
 from keras_optx.settings.selection import Candidates
 
 
 @dataclasses.dataclass
-class Load:
-    """One call of `load_weights` or `load_model`, or the unpickling of a model or an optimizer."""
+class FileCall:
+    """One call of Keras's that saves or loads a model, its weights, or a pickle."""
 
-    is_weights_only: bool
-    reached: list[StateIO] = dataclasses.field(default_factory=list)  # Of our optimizers in what is being loaded.
+    loads_model: bool = False  # Whether the optimizers themselves come from the file, as in `load_model`.
+    layer: keras.Layer | None = None  # The outermost one in the file.
+    reached: list[StateIO] = dataclasses.field(default_factory=list)  # One for each of our optimizers that has loaded.
     wrappers: list[SavedWrapper] = dataclasses.field(default_factory=list)
 
     def reach(self, io: StateIO, optimizer: Any) -> list[SavedWrapper]:
@@ -31,21 +32,34 @@ class Load:
         return [saved for saved in self.wrappers if optimizer in keras_internals.unwrap_all(saved[0])]
 
 
-current: contextvars.ContextVar[Load | None] = contextvars.ContextVar("load", default=None)
+current: contextvars.ContextVar[FileCall | None] = contextvars.ContextVar("file_call", default=None)
 _offered: weakref.WeakSet[StateIO] = weakref.WeakSet()
 
 
+def visit(original: Callable[..., Any], /, saveable: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the functions that walk through a model for a file, to note that model and link our optimizers to it."""
+    call = current.get() or FileCall()
+    if call.layer is not None or not isinstance(saveable, keras.Layer):
+        return original(saveable, *args, **kwargs)
+    models = [layer for layer in keras_internals.all_layers(saveable) if isinstance(layer, keras.Model)]
+    for model in reversed(models):  # An optimizer that they share follows the outermost.
+        for stepper in Stepper.all_in(getattr(model, "optimizer", None)):
+            stepper.engine.link.bind(model)
+    with _running(dataclasses.replace(call, layer=saveable)):
+        return original(saveable, *args, **kwargs)
+
+
 def load_weights(original: Callable[..., Any], /, model: keras.Layer, *args: Any, **kwargs: Any) -> None:
-    with _running(Load(is_weights_only=True)) as load:
+    with _running(FileCall()) as call:
         original(model, *args, **kwargs)
-    _offered.update(io for io in load.reached if io.offer)
-    _restart_lora(load, model)
+    _offered.update(io for io in call.reached if io.offer)
+    _restart_lora(call, model)
 
 
 def load_model(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _running(Load(is_weights_only=False)) as load:
+    with _running(FileCall(loads_model=True)) as call:
         loaded = original(*args, **kwargs)
-    _restart_lora(load, loaded)
+    _restart_lora(call, loaded)
     return loaded
 
 
@@ -54,8 +68,8 @@ def load_wrapper(original: Callable[..., None], wrapper: keras.optimizers.Optimi
 
     Keras goes on to have each optimizer within them load itself.
     """
-    if (load := current.get()) and Stepper.all_in(wrapper):
-        load.wrappers.append((wrapper, keras_internals.saved_own_values(store)))
+    if (call := current.get()) and Stepper.all_in(wrapper):
+        call.wrappers.append((wrapper, keras_internals.saved_own_values(store)))
     else:
         original(wrapper, store)
 
@@ -69,16 +83,16 @@ def before_fit(model: keras.Model, is_resumed: bool) -> None:
 
 
 @contextlib.contextmanager
-def _running(load: Load) -> Iterator[Load]:
-    token = current.set(load)
+def _running(call: FileCall) -> Iterator[FileCall]:
+    token = current.set(call)
     try:
-        yield load
+        yield call
     finally:
         current.reset(token)
 
 
-def _restart_lora(load: Load, loaded: Any) -> None:
-    """This waits for the end of loading, since Keras may load an optimizer before the layers that it trains."""
-    factors = lora.redraw_zeroed(loaded.weights) if load.reached and isinstance(loaded, keras.Layer) else []
-    for io in load.reached:
+def _restart_lora(call: FileCall, loaded: Any) -> None:
+    """Revives LoRA's factors once loading has ended, since Keras may load an optimizer before its layers."""
+    factors = lora.redraw_zeroed(loaded.weights) if call.reached and isinstance(loaded, keras.Layer) else []
+    for io in call.reached:
         io.restart(factors)

@@ -6,7 +6,7 @@ or the model lists its variables, and then the path, which automatic names can c
 
 import collections
 import enum
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from keras_optx.backends import Variable, backend
@@ -15,71 +15,78 @@ from keras_optx.saving.checks import State
 from keras_optx.saving.records import Record
 from keras_optx.settings.selection import Candidates
 from keras_optx.state.entry import Entry
-from keras_optx.state.store import Store
 
 
 class OnMismatch(enum.Enum):
-    """Whichever it is, the optimizer is then as if nothing had been loaded, or has all that fits."""
+    """What loading does with state that does not fit."""
 
-    REFUSE = enum.auto()  # State by hand. It is an error, even if it shows only at the first `build`.
-    REFUSE_OR_WARN = enum.auto()  # A file. What shows only then is a warning, since the weights have long been loaded.
-    LEAVE_OUT = enum.auto()  # A file that the optimizer itself came from, and which must load whatever differs.
+    REFUSE = enum.auto()  # Raise, even if the mismatch shows only at the first `build`.
+    REFUSE_OR_WARN = enum.auto()  # Raise, but only warn at the first `build`, when the weights have long been loaded.
+    LEAVE_OUT = enum.auto()  # Take what fits. The optimizer itself came from this file, which must always load.
 
 
 class Loading(NamedTuple):
+    """The circumstances in which state is loaded."""
+
     on_mismatch: OnMismatch = OnMismatch.REFUSE
     in_file: Candidates | None = None  # The weights of the model whose file holds the state.
     has_waited: bool = False  # Whether the state was read earlier, so that layers may have been frozen since.
-    must_cover: Collection[Entry] = ()  # The state does not fit if it has no record for one of these.
+    must_cover: Collection[Variable] = ()  # The state does not fit if it has no record for one of these.
     rolls_back: bool = False  # Whether the state also replaces what the script has assigned since construction.
 
 
-class Parked(NamedTuple):
-    """A record whose variable the optimizer has not met. If that is not known, it goes by the path."""
-
-    record: Record
-    variable: Variable | None
-
-
 class Match:
-    """Pairs the records of `state` with variables, or raises if it does not fit."""
+    """Pairs the records of `state` with variables, or raises if the state does not fit. It changes nothing.
 
-    def __init__(self, state: State, store: Store, weights: Candidates | None, loading: Loading) -> None:
-        on_mismatch, has_waited = loading.on_mismatch, loading.has_waited
-        trained, frozen, listed = state["variables"], state.get("frozen", []), store.listed()
-        self.records: dict[Entry, Record] = {}
-        self.parked: list[Parked] = []
-        self._store = store
-        self._open = {id(record): record for record in (*trained, *frozen)}
+    Attributes:
+        owned: Each record whose variable is known, with that variable, by the variable's identity.
+        strays: The other records.
+    """
+
+    def __init__(self, state: State, entries: Sequence[Entry], weights: Candidates | None, loading: Loading) -> None:
+        trained, listed = state["variables"], [entry for entry in entries if entry.is_listed]
+        self.owned: dict[Hashable, tuple[Record, Variable]] = {}
+        self._open = {id(record): record for record in (*trained, *state.get("frozen", ()))}
         if weights and state.get("model") == weights.fingerprint:
             self._by_position(weights)
-        is_placed = any(id(record) not in self._open for record in trained) or (not trained and "frozen" in state)
-        self._by_order(trained, [entry for entry in listed if not (is_placed and entry.had_model)])
-        if has_waited and weights and not is_placed:
-            self._by_order_in_model(trained, weights)
-        self._by_name(list(store.entries.values()), lambda path: path)
-        self._by_order(frozen, [entry for entry in store.entries.values() if not entry.is_listed])
-        if on_mismatch is OnMismatch.LEAVE_OUT:
-            self._by_name(listed, lambda path: tuple(path.split("/")[-2:]))
-        is_left_over = any(id(record) in self._open for record in trained)
-        self.parked += [Parked(record, None) for record in self._open.values()]
-        self.unmatched = [entry for entry in store.entries.values() if entry not in self.records]
-        self.is_doubtful = bool(self._open) or "frozen" not in state  # Whether those may have had state.
-
-        of_trained = set(map(id, trained))
-        is_frozen_since = any(id(r) in of_trained and v is not None and not v.trainable for r, v in self.parked)
-        is_lacking = trained and not is_placed and any(entry.is_listed for entry in self.unmatched)
-        is_uncovered = any(entry not in self.records for entry in loading.must_cover)
-        has_too_much = not has_waited and (is_frozen_since or (is_left_over and not is_placed))
-        if on_mismatch is not OnMismatch.LEAVE_OUT and (has_too_much or is_lacking or is_uncovered):
+        has_positions = len(self._left(trained)) < len(trained) or (not trained and "frozen" in state)
+        unplaced = [entry for entry in self._lacking(listed) if not (has_positions and entry.had_model)]
+        self._by_order(self._left(trained), unplaced, weights if loading.has_waited and not has_positions else None)
+        self._by_path(entries, slice(None))
+        if loading.on_mismatch is OnMismatch.LEAVE_OUT:  # The first release saved no positions, and models get renamed.
+            self._by_path(listed, slice(-2, None))
+        elif not self._fits(trained, entries, has_positions, loading):
             checks.refuse_listing(trained, [entry.variable for entry in listed])
+        self.strays = list(self._open.values())
+
+    def record_of(self, entry: Entry) -> Record | None:
+        found = self.owned.get(backend.identity(entry.variable))
+        return found[0] if found else None
+
+    def variables_of(self, records: Sequence[Record]) -> list[Variable]:
+        """The variables of `records`, as far as they are known."""
+        wanted = set(map(id, records))
+        return [variable for record, variable in self.owned.values() if id(record) in wanted]
+
+    def _fits(self, trained: Sequence[Record], entries: Sequence[Entry], has_positions: bool, loading: Loading) -> bool:
+        if any(backend.identity(variable) not in self.owned for variable in loading.must_cover):
+            return False
+        if trained and not has_positions and any(entry.is_listed for entry in self._lacking(entries)):
+            return False
+        met = {backend.identity(entry.variable) for entry in entries}
+        is_frozen_here = any(not v.trainable and backend.identity(v) not in met for v in self.variables_of(trained))
+        is_left_over = not has_positions and bool(self._left(trained))
+        return loading.has_waited or not (is_frozen_here or is_left_over)
+
+    def _left(self, records: Sequence[Record]) -> list[Record]:
+        return [record for record in records if id(record) in self._open]
+
+    def _lacking(self, entries: Sequence[Entry]) -> list[Entry]:
+        return [entry for entry in entries if self.record_of(entry) is None]
 
     def _place(self, record: Record, variable: Variable) -> None:
         checks.check_listing([record], [variable])
-        if entry := self._store.find(variable):
-            self.records[entry] = self._open.pop(id(record))
-        else:
-            self.parked.append(Parked(self._open.pop(id(record)), variable))
+        self.owned[backend.identity(variable)] = self._open.pop(id(record)), variable
 
     def _by_position(self, weights: Candidates) -> None:
         for record in list(self._open.values()):
@@ -88,30 +95,29 @@ class Match:
                     checks.refuse_damage(f"the model has no weight at the position of '{record['path']}'.")
                 self._place(record, weights.variables[record["position"]])
 
-    def _by_order(self, records: Sequence[Record], entries: Sequence[Entry]) -> None:
-        records = [record for record in records if id(record) in self._open]
-        variables = [entry.variable for entry in entries if entry not in self.records]
-        if len(records) == len(variables) and all(map(checks.has_form_of, records, variables)):
-            for record, variable in zip(records, variables, strict=True):
-                self._place(record, variable)
+    def _by_order(self, records: Sequence[Record], entries: Sequence[Entry], weights: Candidates | None) -> None:
+        """Pairs records and entries one for one. Failing that, it looks among `weights`, which may be frozen."""
+        variables = [entry.variable for entry in entries]
+        if len(records) != len(variables) or not all(map(checks.has_form_of, records, variables)):
+            found = _only_way_to_find(records, weights.variables) if weights else []
+            variables = found if set(Candidates(variables).keys) <= set(Candidates(found).keys) else []
+        for record, variable in zip(records, variables, strict=False):
+            self._place(record, variable)
 
-    def _by_order_in_model(self, records: Sequence[Record], weights: Candidates) -> None:
-        """If there is just one way to find them, in their order, among all its weights."""
-        first, last = _earliest(records, weights.variables), _earliest(records[::-1], weights.variables[::-1])[::-1]
-        is_certain = len(first) == len(records) and list(map(id, first)) == list(map(id, last))
-        takes_all = {backend.identity(entry.variable) for entry in self._store.listed()} <= set(Candidates(first).keys)
-        if is_certain and takes_all and not self.records:
-            for record, variable in zip(records, first, strict=True):
-                self._place(record, variable)
-
-    def _by_name(self, entries: Sequence[Entry], name_of: Callable[[str], Hashable]) -> None:
-        """Of two records with one name, the later is that of a layer which replaced the other."""
-        records = {(name_of(r["path"]), tuple(r["shape"]), r["dtype"]): r for r in self._open.values()}
-        names = {e: (name_of(e.name), e.shape, e.dtype) for e in entries if e not in self.records}
+    def _by_path(self, entries: Sequence[Entry], parts: slice) -> None:
+        """Compares `parts` of the paths. Of two records with one path, the later wins: its layer replaced the other."""
+        records = {(*r["path"].split("/")[parts], tuple(r["shape"]), r["dtype"]): r for r in self._open.values()}
+        names = {entry: (*entry.name.split("/")[parts], entry.shape, entry.dtype) for entry in self._lacking(entries)}
         bearers = collections.Counter(names.values())
         for entry, name in names.items():
             if name in records and bearers[name] == 1:
                 self._place(records[name], entry.variable)
+
+
+def _only_way_to_find(records: Sequence[Record], variables: Sequence[Variable]) -> list[Variable]:
+    """The variables of the records, if the order of both leaves just one choice. Otherwise the list is empty."""
+    first, last = _earliest(records, variables), _earliest(records[::-1], variables[::-1])[::-1]
+    return first if len(first) == len(records) and list(map(id, first)) == list(map(id, last)) else []
 
 
 def _earliest(records: Sequence[Record], variables: Iterable[Variable]) -> list[Variable]:

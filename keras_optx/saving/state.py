@@ -1,9 +1,8 @@
-"""Saved state, and its three steps of loading: validate, match and write. Nothing changes before the third."""
+"""Takes an optimizer's state, and loads it: first every check, on a draft of the optimizer, and then the writing."""
 
-import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +11,12 @@ from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.link import Unfreezer
-from keras_optx.engine.roster import supposing_roles
+from keras_optx.engine.roster import Draft
 from keras_optx.saving import assigned, checks, lora, records
 from keras_optx.saving.checks import FORMAT_VERSION, State
 from keras_optx.saving.matching import Loading, Match, OnMismatch
-from keras_optx.saving.offer import Offer
-from keras_optx.saving.waiting import Waiting
-from keras_optx.settings import RATE, Key
+from keras_optx.saving.waiting import ParkedRecords, PendingState
+from keras_optx.settings import RATE
 from keras_optx.settings.selection import Candidates
 from keras_optx.state import blocks
 from keras_optx.state.entry import Entry
@@ -29,6 +27,15 @@ _HOW_TO_RESUME = (
     "It was not built, so it starts afresh. To resume the saved run, give `fit` an `initial_epoch`, or call "
     "`optimizer.build(model.trainable_variables)` before `load_weights`."
 )
+_OF_VARIABLES = ("variables", "frozen", "model", "arrivals")
+
+
+class _Checked(NamedTuple):
+    """All that loading a state will do, once every check has passed."""
+
+    unfreezers: list[Unfreezer]
+    resumed: assigned.Resumed
+    match: Match
 
 
 def _copied(source: Any) -> np.ndarray:
@@ -41,15 +48,13 @@ class StateIO:
     def __init__(self, engine: Engine) -> None:
         self._optimizer = engine.owner
         self._engine = engine
-        self.is_built_by_keras = False
-        self.offer: Offer | None = None  # From `load_weights`, to an optimizer that was not built.
-        self._waiting = Waiting(engine)
-        # Before and after state was loaded ahead of the first `build`, since that may have to be undone.
-        self._around_loading: tuple[assigned.Snapshot, assigned.Snapshot] | None = None
+        self._parked = ParkedRecords(engine)
+        self._loaded: PendingState | None = None  # Loaded before the first `build`, which will write its slots.
+        self.offer: PendingState | None = None  # From `load_weights`. Only a `fit` with `initial_epoch` loads it.
 
     @exclusive
     def take(self, read: Callable[[Any], Any] = _copied, in_file: Candidates | None = None) -> dict[str, Any]:
-        """The state, with what `read` makes of each slot. A model's file leaves out what is left of earlier models."""
+        """The state, with what `read` makes of each slot. Given `in_file`, it leaves out other models' variables."""
         engine, store = self._engine, self._engine.store
         engine.check_attached()
         return {
@@ -67,14 +72,17 @@ class StateIO:
         }
 
     def _take_records(self, read: Callable[[Any], Any], in_file: Candidates | None) -> dict[str, Any]:
+        if self._loaded:
+            return {key: value for key, value in self._loaded.read().items() if key in _OF_VARIABLES}
         engine, weights = self._engine, in_file or self._engine.roster.model_weights()
         entries = [entry for entry in engine.store.entries.values() if not _is_of_another_model(entry, in_file)]
-        own = {
+        frozen = records.take(engine, [entry for entry in entries if not entry.is_listed], read, weights)
+        return {
             "variables": records.take(engine, [entry for entry in entries if entry.is_listed], read, weights),
-            "frozen": records.take(engine, [entry for entry in entries if not entry.is_listed], read, weights),
+            "frozen": [*frozen, *self._parked.take(weights, of_model_alone=in_file is not None)],
             "model": weights.fingerprint if weights else None,
+            "arrivals": self._parked.arrivals,
         }
-        return self._waiting.take(own, weights, of_model_alone=in_file is not None)
 
     def extras(self) -> list[Any]:
         """Variables that a subclass added in Keras's way."""
@@ -85,7 +93,7 @@ class StateIO:
     def reset(self) -> None:
         engine, store = self._engine, self._engine.store
         engine.check_attached()
-        self._waiting, self._around_loading, self.offer = Waiting(engine), None, None
+        self._parked, self._loaded, self.offer = ParkedRecords(engine), None, None
         records.write(engine, dict.fromkeys(store.entries.values(), records.AFRESH))
         for variable in (engine.iterations, store.tallies, store.grad_norm, store.last_rate):
             blocks.assign(variable, np.zeros(variable.shape))
@@ -95,26 +103,26 @@ class StateIO:
         """Forgets the training of those variables alone, and any loaded state that waits for them."""
         entries = filter(None, map(self._engine.store.find, variables))
         records.write(self._engine, dict.fromkeys(entries, records.AFRESH))
-        self._waiting.forget(variables)
-        if self.offer:
-            self.offer.void += variables
+        self._parked.forget(variables)
+        for pending in filter(None, (self._loaded, self.offer)):
+            pending.restarted = [*pending.restarted, *variables]
 
     def load_dict(self, state: State) -> None:
         self._check_header(state)
         checks.check_complete(state)
         self.restore(state, Loading(rolls_back=True))
 
-    def load_offer(self, offer: Offer) -> None:
+    def load_file(self, saved: PendingState) -> None:
         """Resumes from a file of Keras's. State that does not fit is passed over with a warning, as Keras does."""
         try:
-            self.restore(offer.read(), offer.loading)
+            self.restore(saved.read(), saved.loading)
         except ValueError as error:
             return self.warn_of_skipping(str(error))
-        for wrapper, values in offer.wrappers:
+        for wrapper, values in saved.wrappers:
             if len(values) >= len(own := keras_internals.own_variables(wrapper)):
                 for variable, value in zip(own, values, strict=False):
                     blocks.assign(variable, value)
-        self.restart(offer.void)
+        self.restart(saved.restarted)
 
     def warn_of_skipping(self, reason: str) -> None:
         warnings.warn(f"Skipping variable loading for optimizer '{self._optimizer.name}'. {reason}", stacklevel=3)
@@ -123,63 +131,38 @@ class StateIO:
     def restore(self, state: State, loading: Loading) -> None:
         """Loads `state`, or raises and changes nothing. An optimizer that is not built keeps the slots until it is."""
         self._engine.check_attached()
-        self._check_header(state)
-        for callback in self._unfreezers_for(state, loading):
+        unfreezers, resumed, match = self._check(state, loading)
+        for callback in unfreezers:
             callback.unfreeze()
-        match, resumed = self._check(state, loading)
-        is_built = self._optimizer.built
-        before = self._around_loading[0] if self._around_loading else assigned.Snapshot.of(self._engine)
-        self._write(state, resumed)
-        self._around_loading = None if is_built else (before, assigned.Snapshot.of(self._engine))
-        self.offer = None
-        if is_built:
+        self._write_header(state, resumed)
+        self._loaded = self.offer = None
+        if self._optimizer.built:
             self._write_records(state, match, loading)
         elif state["variables"] or state.get("frozen"):
-            self._waiting = Waiting.for_first_build(self._engine, state, loading)
-        else:
-            self._waiting = Waiting(self._engine)
+            kept = records.map_arrays(state, blocks.kept)
+            self._loaded = PendingState(lambda: kept, loading._replace(has_waited=True))
 
     def check(self, state: State, loading: Loading) -> None:
-        """Raises what `restore` would."""
-        self._check_header(state)
-        if not self._unfreezers_for(state, loading):
-            self._check(state, loading)
-
-    def _unfreezers_for(self, state: State, loading: Loading) -> list[Unfreezer]:
-        """Those that had acted when the state was saved. It raises unless they make it fit."""
-        engine, needed = self._engine, []
-        with contextlib.ExitStack() as rehearsal:
-            for callback in engine.link.unfreezers if self._optimizer.built else ():
-                if len(engine.store.listed()) < len(state["variables"]) or len(engine.groups) < len(state["groups"]):
-                    rehearsal.enter_context(callback.rehearsal())
-                    needed.append(callback)
-            if needed:
-                self._check(state, loading)
-        return needed
+        """Raises what `restore` would, and changes nothing."""
+        self._check(state, loading)
 
     def after_build(self, newcomers: Sequence[Entry]) -> None:
         """Gives variables that the optimizer has just met any state that has waited for them."""
-        if self._waiting.whole is None:
-            self._waiting.hand_over(newcomers)
+        loaded, self._loaded = self._loaded, None
+        if loaded is None:
+            self._parked.hand_over(newcomers)
         else:
-            self._write_waiting(*self._waiting.whole)
+            try:
+                self._write_slots(loaded)
+            except ValueError as error:
+                self.reset()
+                if loaded.loading.on_mismatch is OnMismatch.REFUSE:
+                    raise ValueError(
+                        f"{error} The loaded state has been dropped, but for its hyperparameters."
+                    ) from None
+                warnings.warn(f"The optimizer starts afresh, with the loaded hyperparameters. {error}", stacklevel=2)
         if any(lora.is_factor(entry.name) for entry in newcomers):
             self._restart_zeroed_lora()
-
-    def _write_waiting(self, state: State, loading: Loading) -> None:
-        void = self._waiting.void
-        try:
-            match = self._match(state, loading)
-            self._check_records(state, match, {})
-        except ValueError as error:
-            assert self._around_loading
-            assigned.undo(self._engine, *self._around_loading)
-            self.reset()
-            if loading.on_mismatch is OnMismatch.REFUSE:
-                raise ValueError(f"{error} The state that was loaded has been dropped.") from None
-            return warnings.warn(f"The optimizer starts afresh. {error}", stacklevel=2)
-        self._write_records(state, match, loading)
-        self.restart(void)
 
     def _restart_zeroed_lora(self) -> None:
         """Revives LoRA's factors if a file has zeroed them while the model did not have this optimizer."""
@@ -187,36 +170,25 @@ class StateIO:
         self.restart(lora.redraw_zeroed(model.weights if model else self._engine.listed_variables()))
 
     def meet_variables(self) -> None:
-        """Gives loaded state its variables, for what reads the slots before any step."""
-        if self.offer:
-            self._show(self.offer)
-        if self._waiting.whole is not None:
-            self._build_for(*self._waiting.whole)
-        if not self._engine.store.entries and (frozen := self._waiting.owners()):  # A model that is only to predict.
+        """Builds the optimizer and writes the slots that wait, for code that reads averages before any step."""
+        if self.offer and not self.offer.has_written_slots:  # Reading its average does not accept the offer.
+            if not self._optimizer.built and (weights := self.offer.loading.in_file):
+                self._optimizer.build([weight for weight in weights.variables if weight.trainable])
+            self._write_slots(self.offer)
+        if self._loaded:
+            self._build_for(self._loaded)
+        if not self._engine.store.entries and (frozen := self._parked.owners()):  # The whole model is frozen.
             self._optimizer.build(frozen)
 
-    def _build_for(self, state: State, loading: Loading) -> None:
-        placed = Match(state, self._engine.store, loading.in_file, Loading(OnMismatch.LEAVE_OUT)).parked
-        known = [variable for _, variable in placed if variable is not None and variable.trainable]
+    def _build_for(self, loaded: PendingState) -> None:
+        owned = Match(loaded.read(), [], loaded.loading.in_file, Loading(OnMismatch.LEAVE_OUT)).owned
+        known = [variable for _, variable in owned.values() if variable.trainable]
         if (variables := known or self._engine.link.bound_variables()) is None:
             raise ValueError("The loaded state has not met its variables yet. Call `optimizer.bind(model)` first.")
         self._optimizer.build(variables)
 
-    def _show(self, offer: Offer) -> None:
-        """Reading the file's average is no reason to resume, so this takes the slots and nothing else."""
-        if offer.is_on_show:
-            return
-        assert offer.loading.in_file is not None
-        if not self._optimizer.built:
-            self._optimizer.build([weight for weight in offer.loading.in_file.variables if weight.trainable])
-        match = self._match(state := offer.read(), offer.loading)
-        self._check_records(state, match, {})
-        self._write_records(state, match, offer.loading)
-        self.restart(list(offer.void))
-        offer.is_on_show = True
-
     def before_fit(self, is_resumed: bool) -> None:
-        """Called as `fit` begins. `is_resumed` says whether it was given an `initial_epoch`."""
+        """Loads or drops the offer as `fit` begins. `is_resumed` says whether `fit` has an `initial_epoch`."""
         engine = self._engine
         rate = reports.current_rate(engine)
         if rate is not engine.settings["learning_rate"] and not reports.batches_seen(engine):
@@ -224,63 +196,75 @@ class StateIO:
         with keras_internals.strategy_scope(engine.link.model):
             if is_resumed and self.offer:
                 engine.link.build_compiled()
-                self.load_offer(self._withdraw(self.offer))
+                self.load_file(self._withdraw(self.offer))
             self.before_training()
             self._restart_zeroed_lora()
 
     def before_training(self) -> None:
-        """Called before each step, and before Keras makes one. It is then too late to resume from an offer."""
+        """Drops the offer with a warning. It runs before each step, and before Keras builds its training step."""
         if self.offer:
             self._withdraw(self.offer)
             self.warn_of_skipping(_HOW_TO_RESUME)
 
-    def _withdraw(self, offer: Offer) -> Offer:
+    def _withdraw(self, offer: PendingState) -> PendingState:
         self.offer = None
-        if offer.is_on_show and not keras_internals.in_stateless_scope():  # There, it would be part of each step.
+        # In a stateless scope, the reset would be traced into every step.
+        if offer.has_written_slots and not keras_internals.in_stateless_scope():
             self.reset()
         return offer
-
-    def _match(self, state: State, loading: Loading) -> Match:
-        is_early = not self._optimizer.built
-        is_judged = not is_early or loading.on_mismatch is OnMismatch.REFUSE
-        weights = (loading.in_file or self._engine.roster.model_weights()) if is_judged else None
-        return Match(state, self._engine.store, weights, loading._replace(has_waited=loading.has_waited or is_early))
 
     def _check_header(self, state: State) -> None:
         checks.check_form(state)
         if state["class_name"] != (name := type(self._optimizer).__name__):
             raise ValueError(f"The saved state is that of a {state['class_name']}, and this optimizer is a {name}.")
 
-    def _check(self, state: State, loading: Loading) -> tuple[Match, assigned.Resumed]:
-        """Returns whose each record is, and the hyperparameters that follow the state."""
-        match, resumed = self._match(state, loading), assigned.resumed_from(self._engine, state, loading)
-        self._check_records(state, match, resumed.changes)
-        return match, resumed
+    def _check(self, state: State, loading: Loading) -> _Checked:
+        self._check_header(state)
+        roster = self._engine.roster
+        unfreezers, draft = self._draft_for(state)
+        if self._optimizer.built:
+            match = Match(state, draft.entries, loading.in_file or roster.model_weights(), loading)
+        else:  # If it knows its model, the variables that `build` will get can be checked already.
+            match = Match(state, [], roster.model_weights(), loading._replace(has_waited=True))
+            draft = roster.draft(match.variables_of(state["variables"]))
+        resumed = assigned.resumed_from(self._engine, draft, state, loading)
+        self._check_records(state, match, draft._replace(settings=draft.settings.with_changes(resumed.changes)))
+        return _Checked(unfreezers, resumed, match)
 
-    def _check_records(self, state: State, match: Match, changes: Mapping[Key, Any]) -> None:
+    def _draft_for(self, state: State) -> tuple[list[Unfreezer], Draft]:
+        """The `Unfreeze` callbacks that had acted when `state` was saved, and the optimizer as they would leave it."""
+        engine, needed = self._engine, []
+        draft = engine.roster.draft()
+        for callback in engine.link.unfreezers if self._optimizer.built else ():
+            trained = sum(entry.is_listed for entry in draft.entries)
+            if trained < len(state["variables"]) or len(draft.group_names) < len(state["groups"]):
+                needed.append(callback)
+                variables = [variable for own in needed for variable in own.variables()]
+                draft = engine.roster.draft(variables, [group for own in needed if (group := own.new_group())])
+        return needed, draft
+
+    def _check_records(self, state: State, match: Match, draft: Draft) -> None:
+        """Compares each record with the layout of state that `draft` calls for."""
         roster, trained = self._engine.roster, set(map(id, state["variables"]))
-        try:
-            with self._engine.settings.supposing(changes):
-                roster.forget_variants()
-                roles = roster.reshaped_by({entry: records.role_in(r, entry) for entry, r in match.records.items()})
-                with supposing_roles(roles):
-                    needs = {entry: roster.needs(entry) for entry in self._engine.store.entries.values()}
-        finally:
-            roster.forget_variants()
-        if stuck := self._engine.stuck_in_a_trace(roles):
+        saved = {entry: record for entry in draft.entries if (record := match.record_of(entry))}
+        roles = {
+            entry: records.role_in(saved[entry], entry) if entry in saved else entry.role for entry in draft.entries
+        }
+        needs = roster.needs_under(draft.settings, roles)
+        if stuck := self._engine.stuck_in_a_trace(roster.reshaped_by(roles, draft.settings)):
             raise ValueError(
                 f"The saved run saw variable '{stuck.name}' as another matrix than a step that is already traced does. "
                 "Load before tracing, or call `optimizer.bind(model)` before the optimizer is built."
             )
         counters = {spec for own in needs.values() for spec in own.counters}
-        for entry, record in match.records.items():
+        for entry, record in saved.items():
             checks.check_variable(record, entry, needs[entry], counters, is_whole=id(record) in trained)
         for i, variable in enumerate(self.extras()):
-            if match.records and str(i) not in state["extras"]:
+            if saved and str(i) not in state["extras"]:
                 raise ValueError(f"The saved state lacks the optimizer's own variable '{variable.name}'.")
             checks.check_array(state["extras"].get(str(i)), tuple(variable.shape), f"'{variable.name}'")
 
-    def _write(self, state: State, resumed: assigned.Resumed) -> None:
+    def _write_header(self, state: State, resumed: assigned.Resumed) -> None:
         engine, store = self._engine, self._engine.store
         assigned.write(engine, state, resumed)
         blocks.assign(engine.iterations, state["iterations"])
@@ -294,18 +278,30 @@ class StateIO:
             if state["extras"].get(str(i)) is not None:
                 blocks.assign(variable, state["extras"][str(i)])
 
+    def _write_slots(self, pending: PendingState) -> None:
+        """Checks and writes the records of a state that has waited for the optimizer to be built."""
+        roster, state, loading = self._engine.roster, pending.read(), pending.loading
+        draft = roster.draft()
+        match = Match(state, draft.entries, loading.in_file or roster.model_weights(), loading)
+        self._check_records(state, match, draft)
+        self._write_records(state, match, loading)
+        self.restart(pending.restarted)
+        pending.has_written_slots = True
+
     def _write_records(self, state: State, match: Match, loading: Loading) -> None:
-        engine = self._engine
-        afresh = [entry for entry in match.unmatched if not _is_of_another_model(entry, loading.in_file)]
+        engine, entries = self._engine, self._engine.store.entries
+        saved = {entries[key]: record for key, (record, _) in match.owned.items() if key in entries}
+        afresh = [e for e in entries.values() if e not in saved and not _is_of_another_model(e, loading.in_file)]
         counts = zip(afresh, engine.store.counts(UPDATES, afresh).get(), strict=True)
         lost = [entry.name for entry, count in counts if count or entry.is_listed]
-        records.write(engine, match.records | dict.fromkeys(afresh, records.AFRESH))
+        records.write(engine, saved | dict.fromkeys(afresh, records.AFRESH))
         self._write_extras(state)
-        parked = match.parked
-        if loading.in_file:  # Keras brings some layers back without their LoRA. Factors that they get later are new.
-            parked = [own for own in parked if own.variable is not None or not lora.is_factor(own.record["path"])]
-        self._waiting = Waiting(engine, parked, state.get("arrivals", 0))
-        if lost and match.is_doubtful and state["iterations"]:
+        unmet = [owned for key, owned in match.owned.items() if key not in entries]
+        # Keras brings some layers back without their LoRA. Factors that they get later are new.
+        strays = [(record, None) for record in match.strays if not (loading.in_file and lora.is_factor(record["path"]))]
+        self._parked = ParkedRecords(engine, [*unmet, *strays], state.get("arrivals", 0))
+        may_have_had_state = match.strays or "frozen" not in state
+        if lost and may_have_had_state and state["iterations"]:
             warnings.warn(
                 f"The saved state has nothing for {len(lost)} of the optimizer's variables, such as '{lost[0]}', so "
                 "those start afresh.",

@@ -1,88 +1,93 @@
-"""Saved records that have not met their variable: it is frozen, or the optimizer is not built yet."""
+"""Loaded state that is not in the optimizer's variables yet, and waits in the host's memory."""
 
+import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_optx.backends import Variable, backend
 from keras_optx.engine.engine import Engine
-from keras_optx.engine.roster import supposing_roles
 from keras_optx.saving import checks, records
 from keras_optx.saving.checks import State
-from keras_optx.saving.matching import Loading, Parked
+from keras_optx.saving.matching import Loading
 from keras_optx.saving.records import Record
 from keras_optx.settings.selection import Candidates
-from keras_optx.state import blocks
 from keras_optx.state.entry import Entry
 from keras_optx.state.slots import NOISE_STREAM
 
-_OF_VARIABLES = ("variables", "frozen", "model", "arrivals")
+SavedWrapper = tuple[keras.optimizers.Optimizer, Sequence[Any]]  # With the saved values of its own variables.
 
 
-class Waiting:
-    """It holds them in the host's memory. `arrivals` is the number of variables that the saved run had met."""
+@dataclasses.dataclass
+class PendingState:
+    """A whole saved state, whose records cannot be matched until the optimizer is built."""
 
-    def __init__(self, engine: Engine, parked: Sequence[Parked] = (), arrivals: int = 0) -> None:
+    read: Callable[[], State]  # The state of a stock optimizer can be read only once ours is built.
+    loading: Loading
+    wrappers: Sequence[SavedWrapper] = ()  # Loss scaling or a `MultiOptimizer`, which resume only with the optimizer.
+    restarted: list[Variable] = dataclasses.field(default_factory=list)  # Since loading, so their records are stale.
+    has_written_slots: bool = False
+
+
+class ParkedRecords:
+    """The records of variables that a built optimizer has not met, such as frozen ones.
+
+    Args:
+        parked: Each record with its variable, or with `None` if it has to go by its path.
+        arrivals: The number of variables that the saved run had met.
+    """
+
+    def __init__(
+        self, engine: Engine, parked: Sequence[tuple[Record, Variable | None]] = (), arrivals: int = 0
+    ) -> None:
         self._engine = engine
-        self._parked = {id(record): Parked(records.map_slots(record, np.array), owner) for record, owner in parked}
+        self._parked = {id(record): (records.map_slots(record, np.array), owner) for record, owner in parked}
         self._absentees = max(arrivals - len(engine.store.entries), 0)
-        # Before the first `build`, a whole state waits, since some ways of matching go by all of it.
-        self.whole: tuple[State, Loading] | None = None
-        self.void: list[Variable] = []  # Variables whose records in `whole` are not to be used.
 
-    @classmethod
-    def for_first_build(cls, engine: Engine, state: State, loading: Loading) -> "Waiting":
-        waiting = cls(engine)
-        waiting.whole = records.map_arrays(state, blocks.kept), loading._replace(has_waited=True)
-        return waiting
-
-    def take(self, own: dict[str, Any], weights: Candidates | None, of_model_alone: bool) -> dict[str, Any]:
-        """`own`, the records of the variables that the optimizer has met, with these."""
-        if self.whole:
-            return {key: self.whole[0][key] for key in _OF_VARIABLES if key in self.whole[0]}
+    def take(self, weights: Candidates | None, of_model_alone: bool) -> list[Record]:
+        """The records to save, with their positions among `weights`."""
         placed = [(record, owner, records.position_of(owner, weights)) for record, owner in self._parked.values()]
-        parked = [
+        return [
             {**record, "position": position}
             for record, owner, position in placed
             if owner is None or position is not None or not of_model_alone
         ]
-        return {**own, "frozen": [*own["frozen"], *parked], "arrivals": self._arrivals}
 
     def forget(self, variables: Sequence[Variable]) -> None:
         gone = set(map(id, variables))
-        self._parked = {key: parked for key, parked in self._parked.items() if id(parked.variable) not in gone}
-        self.void += variables if self.whole else ()
+        self._parked = {key: (record, owner) for key, (record, owner) in self._parked.items() if id(owner) not in gone}
 
     def owners(self) -> list[Variable]:
         return [owner for _, owner in self._parked.values() if owner is not None]
 
     @property
-    def _arrivals(self) -> int:
+    def arrivals(self) -> int:
         return len(self._engine.store.entries) + self._absentees
 
     def hand_over(self, newcomers: Sequence[Entry]) -> None:
-        """Gives those that have just got their entries any state that waited for them."""
+        """Writes the records of variables that the optimizer has just met."""
         keys = {r["path"] if v is None else backend.identity(v): key for key, (r, v) in self._parked.items()}
         found, store = {}, self._engine.store
         for entry in newcomers if keys else ():
             key = keys.get(backend.identity(entry.variable), keys.get(entry.name))
-            if key in self._parked and self._fits(record := self._parked.pop(key).record, entry):
+            if key in self._parked and self._fits(record := self._parked.pop(key)[0], entry):
                 found[entry] = record
         records.write(self._engine, found)
         fresh = [entry for entry in newcomers if entry not in found]
         self._absentees = max(self._absentees - len(found), 0)
-        if self._absentees and NOISE_STREAM in store.counters:  # As if the run had never stopped.
-            store.counts(NOISE_STREAM, fresh).set(range(self._arrivals - len(fresh), self._arrivals))
+        if self._absentees and NOISE_STREAM in store.counters:  # Number them as the saved run would have.
+            store.counts(NOISE_STREAM, fresh).set(range(self.arrivals - len(fresh), self.arrivals))
         self._warn_of_strays(fresh)
 
     def _fits(self, record: Record, entry: Entry) -> bool:
+        engine = self._engine
         try:
             checks.check_listing([record], [entry.variable])
-            with supposing_roles({entry: records.role_in(record, entry)}):
-                needs = self._engine.roster.needs(entry)
-            checks.check_variable(record, entry, needs, self._engine.store.counters_in_use, is_whole=False)
+            needs = engine.roster.needs_under(engine.settings, {entry: records.role_in(record, entry)})
+            checks.check_variable(record, entry, needs[entry], engine.store.counters_in_use, is_whole=False)
         except ValueError as error:
             warnings.warn(f"Variable '{entry.name}' starts afresh. {error}", stacklevel=2)
             return False

@@ -9,14 +9,12 @@ import keras
 import numpy as np
 
 from keras_optx.backends import backend, keras_internals
-from keras_optx.engine import Engine, reports
-from keras_optx.engine.roster import supposing_roles
+from keras_optx.engine import Engine
 from keras_optx.saving import checks, loaders, stock
 from keras_optx.saving.matching import Loading, OnMismatch
-from keras_optx.saving.offer import Offer
 from keras_optx.saving.records import map_arrays
 from keras_optx.saving.state import State, StateIO
-from keras_optx.settings import roles
+from keras_optx.saving.waiting import PendingState
 from keras_optx.settings.selection import Candidates
 from keras_optx.state import blocks
 from keras_optx.state.slots import NON_FINITE
@@ -27,10 +25,13 @@ _STOCK_OWN, _STOCK_PER_WEIGHT = 3, 5
 
 
 def _weights_in_file(engine: Engine) -> Candidates | None:
-    """Of what Keras is saving or loading, which may hold several models and optimizers."""
-    engine.follow_caller()
-    layer = keras_internals.layer_in_file()
-    return None if layer is None else Candidates(layer.weights)
+    """The weights of the model that Keras is saving or loading. The optimizer catches up with its trainable ones."""
+    keras_internals.FOR_FILES.require()
+    call = loaders.current.get()
+    if call is None or call.layer is None:
+        return None
+    engine.follow_model()
+    return Candidates(call.layer.weights)
 
 
 def save(engine: Engine, io: StateIO, arrays: Any) -> None:
@@ -49,7 +50,7 @@ def save(engine: Engine, io: StateIO, arrays: Any) -> None:
 
 
 def save_loss_scale(engine: Engine, wrapper: keras.optimizers.LossScaleOptimizer, arrays: Any) -> None:
-    """The wrapper's own variables, numbered as Keras's are. The optimizer within it saves itself."""
+    """Saves the loss scale's variables under Keras's numbers. The inner optimizer saves itself."""
     own = keras_internals.own_variables(wrapper)
     for number, variable in enumerate(own):
         arrays[str(number)] = backend.to_numpy(variable)
@@ -57,23 +58,27 @@ def save_loss_scale(engine: Engine, wrapper: keras.optimizers.LossScaleOptimizer
 
 
 def _pad(arrays: Any, first: int, weights: Candidates | None) -> None:
-    """Keras's optimizers pass over state only if it has another number of arrays than theirs. This makes it more."""
+    """Adds empty arrays, since a stock optimizer skips saved state only if the number of arrays is not its own."""
     for number in range(first, _STOCK_OWN + _STOCK_PER_WEIGHT * len(weights or ())):
         arrays[f"padding_{number}"] = np.zeros(0, np.uint8)
 
 
 def load(engine: Engine, io: StateIO, arrays: Any) -> None:
-    """After `load_weights`, an optimizer that is not built only keeps the state, in case `fit` is told to resume."""
+    """Loads a file's state. Under `load_weights`, an optimizer that is not built only keeps it, as an offer."""
     call, io.offer = loaders.current.get(), None
-    loading = _loading_for(engine, io, call)
+    trained = engine.listed_variables()  # Without those that have been unfrozen since the optimizer was built.
+    if call and call.loads_model:
+        loading = Loading(OnMismatch.LEAVE_OUT, _weights_in_file(engine))
+    else:
+        loading = Loading(OnMismatch.REFUSE_OR_WARN, _weights_in_file(engine), must_cover=trained)
     wrappers = call.reach(io, engine.owner) if call else []
-    is_put_off = call is not None and call.is_weights_only and not engine.owner.built
+    is_put_off = call is not None and not call.loads_model and not engine.owner.built
     if read := _reader(engine, io, arrays, is_put_off):
-        offer = Offer(read, loading._replace(has_waited=is_put_off), wrappers)
+        saved = PendingState(read, loading._replace(has_waited=is_put_off), wrappers)
         if is_put_off:
-            io.offer = offer
+            io.offer = saved
         else:
-            io.load_offer(offer)
+            io.load_file(saved)
 
 
 def _reader(engine: Engine, io: StateIO, arrays: Any, is_put_off: bool) -> Callable[[], State] | None:
@@ -96,15 +101,6 @@ def _reader(engine: Engine, io: StateIO, arrays: Any, is_put_off: bool) -> Calla
     return lambda: kept
 
 
-def _loading_for(engine: Engine, io: StateIO, call: loaders.Load | None) -> Loading:
-    """An optimizer that Keras has built, or that has taken steps, resumes for all of its variables or for none."""
-    is_under_way = io.is_built_by_keras or reports.batches_seen(engine) > 0
-    trained = engine.store.listed() if is_under_way else []  # Before any that were unfrozen since are added.
-    if call and not call.is_weights_only:
-        return Loading(OnMismatch.LEAVE_OUT, _weights_in_file(engine))
-    return Loading(OnMismatch.REFUSE_OR_WARN, _weights_in_file(engine), must_cover=trained)
-
-
 def _read(arrays: Any, names: set[str]) -> State:
     def get(name: str | list[str]) -> Any:
         if missing := set(name if isinstance(name, list) else [name]) - names:
@@ -125,9 +121,8 @@ def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
         raise ValueError(f"Argument `weights` must hold arrays of numbers. Received at {odd[0]}: {weights[odd[0]]!r}")
     if not engine.store.entries:  # Keras builds the optimizer of an `.h5` model on no variables.
         engine.follow_model()
-    _follow_older_matrices(engine, arrays[len(engine.keras_variables) :])
     variables, lacking = [*engine.keras_variables, *engine.store.variables()], []
-    if len(arrays) < len(variables):
+    if len(arrays) < len(variables):  # The `.h5` model of an earlier release has fewer counters.
         newer = [*(spec for spec in engine.pipeline.rule_slots.values() if spec.optional), *NON_FINITE]
         lacking = engine.store.counter_variables(newer)
     given = [variable for variable in variables if not any(variable is other for other in lacking)]
@@ -144,20 +139,6 @@ def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
             f"Argument `weights` is not compatible with the optimizer's {len(variables)} variables. "
             f"Received {len(weights)} arrays, of shapes {[array.shape for array in arrays[:8]]}."
         )
-
-
-def _follow_older_matrices(engine: Engine, arrays: Sequence[np.ndarray]) -> None:
-    """A list does not say which matrices its run had. Those that names and shapes give are taken if only they fit."""
-
-    def fits() -> bool:
-        shapes = [entry.shape_of(spec) for entry in engine.store.listed() for spec in engine.roster.needs(entry).slots]
-        return [array.shape for array in arrays[: len(shapes)]] == shapes
-
-    guesses = engine.roster.reshaped_by({entry: roles.guess(entry.variable) for entry in engine.store.listed()})
-    if guesses and not fits():
-        with supposing_roles(guesses):
-            is_older = fits()
-        engine.take_roles(guesses if is_older else {})
 
 
 def _fit(arrays: Sequence[np.ndarray], variables: Sequence[Any]) -> bool:

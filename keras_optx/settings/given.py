@@ -45,13 +45,15 @@ class Given:
         self.values: dict[Key, list[Any]] = {}  # Of the learning rate, and of whatever has changed.
         self.remember([RATE])
 
-    def __getitem__(self, key: Key) -> list[Any]:
+    def of(self, key: Key, settings: Settings) -> list[Any]:
+        """What the script has given one hyperparameter. If that never changed, it is the value in `settings`."""
         group, name = key
-        return self.values.get(key) or [described(self._settings.groups[group].get(name, FALL_BACK))]
+        return self.values.get(key) or [described(settings.groups[group].get(name, FALL_BACK))]
 
     def remember(self, keys: Iterable[Key]) -> None:
         """Keeps the constructor's values of hyperparameters that are about to change."""
-        self.values |= {key: self[key] for key in keys}
+        self.values |= {key: self.of(key, self._settings) for key in keys}
 
     def add(self, assignments: Mapping[Key, Any]) -> None:
-        self.values |= {key: [*self[key][:2], described(value)] for key, value in assignments.items()}
+        self.remember(assignments)
+        self.values |= {key: [*self.values[key][:2], described(value)] for key, value in assignments.items()}

@@ -13,7 +13,7 @@ DEFAULT_NAME = "default"  # Stands for the variables that are in no group.
 
 
 class Keeper(Protocol):
-    """Who keeps a group's values, once an optimizer has it."""
+    """The engine of the optimizer that a group belongs to, which holds the group's values."""
 
     settings: Settings
 
@@ -23,7 +23,7 @@ class Keeper(Protocol):
 
 @dataclasses.dataclass(eq=False)
 class Definition:
-    """All that a `Group` is. Its own attributes stand for hyperparameters."""
+    """The data of a `Group`, kept apart because the group's own attributes stand for hyperparameters."""
 
     name: str | None
     selection: Selection
@@ -98,7 +98,7 @@ class Group:
             del definition.overrides[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy serves no optimizer."""
+        """A copy or a pickle of a group belongs to no optimizer."""
         definition = self._definition
         return {
             "name": self.name,
@@ -152,50 +152,42 @@ class Groups:
     def definitions(self) -> list[Definition]:
         return list(map(definition_of, self._groups))
 
+    def proposed(self, groups: Sequence[Group], added: bool) -> list[Definition]:
+        """The definitions that `groups` would have if they were attached in turn. Raises if one cannot be."""
+        settings = self._keeper.settings
+        found: list[Definition] = []
+        for group in groups:
+            if not isinstance(group, Group):
+                raise TypeError(f"Expected a `keras_optx.Group`. Received: {group!r}")
+            given = definition_of(group)
+            name = self._name_for(given, [definition.name for definition in found])
+            owner = f"group '{name}'"
+            values = {settings.full_name(k): settings.check(k, v, owner) for k, v in given.overrides.items()}
+            for key, variable in given.selection.explicit.items():
+                if other := self._listed_by.get(key):
+                    path = path_of(variable)
+                    raise ValueError(f"Variable '{path}' is in the lists of both group '{other.name}' and '{name}'.")
+            is_shared = given.keeper is not None  # It serves another optimizer, so this one gets a copy.
+            selection = copy.copy(given.selection) if is_shared else given.selection
+            is_added, number = added or (given.added and not is_shared), len(settings.groups) + len(found)
+            found.append(Definition(name, selection, values, is_added, self._keeper, number))
+        return found
+
     def attach(self, group: Group, added: bool) -> Group:
-        """For the optimizer's own use: `add_group` also moves the variables."""
-        if not isinstance(group, Group):
-            raise TypeError(f"Expected a `keras_optx.Group`. Received: {group!r}")
-        given, settings = definition_of(group), self._keeper.settings
-        name = self._name_for(given)
-        values = {settings.full_name(k): settings.check(k, v, f"group '{name}'") for k, v in given.overrides.items()}
-        for key, variable in given.selection.explicit.items():
-            if other := self._listed_by.get(key):
-                path = path_of(variable)
-                raise ValueError(f"Variable '{path}' is in the lists of both group '{other.name}' and '{name}'.")
-        if given.keeper:  # It serves another optimizer.
-            group = Group(copy.copy(given.selection))
-        definition = definition_of(group)
-        definition.name, definition.overrides, definition.added = name, values, added or definition.added
-        definition.keeper, definition.number = self._keeper, len(settings.groups)
-        settings.groups.append(values)
+        """Appends a group, and moves no variable into it. Users call `optimizer.add_group`, which does both."""
+        (definition,) = self.proposed([group], added)
+        if definition_of(group).keeper:
+            group = Group(definition.selection)
+        vars(group)["_definition"] = definition
+        self._keeper.settings.groups.append(definition.overrides)
         self._groups.append(group)
-        self._by_name[name] = group
+        self._by_name[str(definition.name)] = group
         self._listed_by.update(dict.fromkeys(definition.selection.explicit, group))
         return group
 
-    def detach_last(self, given_name: str | None) -> None:
-        definition = definition_of(self._groups.pop())
-        self._keeper.settings.groups.pop()
-        self._by_name.popitem()
-        for key in definition.selection.explicit:
-            del self._listed_by[key]
-        definition.name, definition.keeper, definition.added = given_name, None, False
-
-    def numbers_of(self, variables: Candidates) -> list[int]:
-        """The group of each variable. The first match wins, but added groups go before those."""
-        numbers = [DEFAULT] * len(variables)
-        listed = [False] * len(variables)
-        for definition in self.definitions():
-            for i in definition.selection.positions(variables):
-                if numbers[i] == DEFAULT or (definition.added and not listed[i]):
-                    numbers[i] = definition.number
-                    listed[i] = variables.keys[i] in definition.selection.explicit
-        return numbers
-
-    def _name_for(self, definition: Definition) -> str:
+    def _name_for(self, definition: Definition, proposed: Sequence[str | None]) -> str:
         def is_taken(name: str | None) -> bool:
-            return name in self._by_name or name == DEFAULT_NAME
+            return name in self._by_name or name in proposed or name == DEFAULT_NAME
 
         if is_taken(definition.name):
             raise ValueError(f"Groups need names of their own, and '{definition.name}' is taken.")
@@ -204,8 +196,20 @@ class Groups:
         name = definition.name or pattern or ", ".join(selection.kinds)
         name = name or (selection.layers[0].name if selection.layers else "group")
         while is_taken(name) or name == "group" != definition.name:
-            name = f"{name}_{len(self._groups)}"
+            name = f"{name}_{len(self._groups) + len(proposed)}"
         return name
+
+
+def group_numbers(definitions: Sequence[Definition], variables: Candidates) -> list[int]:
+    """The group of each variable. The first match wins, but an added group takes what no earlier one has listed."""
+    numbers = [DEFAULT] * len(variables)
+    listed = [False] * len(variables)
+    for definition in definitions:
+        for i in definition.selection.positions(variables):
+            if numbers[i] == DEFAULT or (definition.added and not listed[i]):
+                numbers[i] = definition.number
+                listed[i] = variables.keys[i] in definition.selection.explicit
+    return numbers
 
 
 def check_matches(definitions: Sequence[Definition], candidates: Candidates) -> None:

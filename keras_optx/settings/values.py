@@ -1,8 +1,8 @@
 """The current value of every hyperparameter, for the optimizer and for each group."""
 
-import contextlib
+import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keras_optx.settings.hyperparameters import Number, Setting, is_dynamic
@@ -22,7 +22,10 @@ class Structure:
 
 
 class Settings:
-    """`full_names` tells which of the guards' hyperparameters each of their own names may mean."""
+    """The hyperparameters of an optimizer and of its groups.
+
+    `full_names` maps the name of a guard's argument, such as `limit`, to the settings that it may mean.
+    """
 
     def __init__(
         self, specs: Mapping[str, Setting], values: Mapping[str, Any], full_names: Mapping[str, list[str]]
@@ -30,7 +33,7 @@ class Settings:
         self.specs = specs
         self.numbers = {name: spec for name, spec in specs.items() if isinstance(spec, Number)}
         self.groups = [{name: spec.check(values[name], name) for name, spec in specs.items()}]
-        self.changed: set[Key] = set()  # Since construction: these are state, and are saved as such.
+        self.changed: set[Key] = set()  # Assigned since construction, which makes them part of the saved state.
         self.rate_scale = 1.0  # Of the optimizer's schedule, once a number has been assigned to `learning_rate`.
         self._full_names = full_names
 
@@ -44,7 +47,7 @@ class Settings:
         return self.rate_scale if group == DEFAULT or "learning_rate" not in self.groups[group] else 1.0
 
     def own_values(self) -> dict[str, Any]:
-        """The optimizer's, without its guards'."""
+        """The optimizer's own hyperparameters, without those of its guards."""
         of_guards = {name for names in self._full_names.values() for name in names}
         return {name: value for name, value in self.groups[DEFAULT].items() if name not in of_guards}
 
@@ -83,16 +86,20 @@ class Settings:
                 self.groups[group][name] = value
         return undoing
 
-    @contextlib.contextmanager
-    def supposing(self, changes: Mapping[Key, Any]) -> Iterator[None]:
-        undoing = self.put(self.checked(changes))
-        try:
-            yield
-        finally:
-            self.put(undoing)
+    def with_groups(self, more: Iterable[Mapping[str, Any]]) -> "Settings":
+        """A copy with more groups, each given as the values that it overrides."""
+        settings = copy.copy(self)
+        settings.groups, settings.changed = [dict(values) for values in (*self.groups, *more)], set(self.changed)
+        return settings
+
+    def with_changes(self, changes: Mapping[Key, Any]) -> "Settings":
+        """A copy with the changes made. Raises if one is not valid."""
+        settings = self.with_groups(())
+        settings.put(self.checked(changes))
+        return settings
 
     def reshapes(self, key: Key, new: Any) -> bool:
-        """False for the common changes: from one ordinary number to another, and none at all."""
+        """Whether the new value changes the structure of the step. One ordinary number for another does not."""
         spec, old, new = self.numbers.get(key[1]), self.get(*key), self[key[1]] if new is FALL_BACK else new
         if is_dynamic(old) or is_dynamic(new):
             return old is not new

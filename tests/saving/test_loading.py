@@ -98,15 +98,57 @@ def test_a_refusal_unfreezes_nothing(damage):
     assert updates_of(twin.optimizer) == [3, 3, 6, 6, 6, 6]
 
 
-def test_a_refusal_that_comes_late_leaves_a_new_optimizer():
+def test_an_optimizer_that_knows_its_model_refuses_before_it_is_built():
     model, twin, expected = compiled(ox.Adam(0.05, amsgrad=True)), compiled(ox.Adam(0.05)), compiled(ox.Adam(0.05))
     model.optimizer.learning_rate = 0.5
     fit(model), fit(expected)
-    twin.optimizer.load_state_dict(model.optimizer.state_dict())
-    with pytest.raises((ValueError, RuntimeError), match="velocity_hat"):  # Keras wraps what its own `build` raises.
-        fit(twin)
+    with pytest.raises(ValueError, match="velocity_hat"):
+        twin.optimizer.load_state_dict(model.optimizer.state_dict())
+    assert not twin.optimizer.built
     fit(twin)
     assert_same_bits(snapshot(twin.weights), snapshot(expected.weights))
+
+
+def test_a_refusal_that_comes_late_leaves_new_state_and_the_loaded_hyperparameters():
+    model, late, expected = compiled(ox.Adam(0.05, amsgrad=True)), ox.Adam(0.05), compiled(ox.Adam(0.5))
+    model.optimizer.learning_rate = 0.5
+    fit(model), fit(expected)
+    late.load_state_dict(model.optimizer.state_dict())
+    with pytest.raises((ValueError, RuntimeError), match="velocity_hat"):  # Keras wraps what its own `build` raises.
+        fit(twin := compiled(late))
+    fit(twin)
+    assert_same_bits(snapshot(twin.weights), snapshot(expected.weights))
+
+
+@pytest.mark.once
+def test_state_is_checked_against_the_saved_options_while_the_optimizer_keeps_its_own():
+    seen = []
+
+    class Watched(ox.Muon):
+        def variable_options(self, variable):
+            seen.append((self.exclude_layers, second.exclude_layers))
+            return super().variable_options(variable)
+
+    w, first, second = variable(np.eye(2), name="kernel"), Watched(), Watched()
+    first.exclude_layers = ["kernel"]
+    apply(first, [np.eye(2)], [w]), second.build([w])
+    state = first.state_dict()
+    del state["variables"][0]["slots"]["velocity"], seen[:]
+    with pytest.raises(ValueError, match="this optimizer has.*velocity"):
+        second.load_state_dict(state)
+    assert set(seen) == {(("kernel",), ())}
+
+
+@pytest.mark.once
+def test_a_shared_optimizer_is_saved_for_the_model_that_is_saved(tmp_path):
+    first = compiled(ox.Adam(0.05, groups=[ox.Group(lambda v: v.ndim == 1, lr_multiplier=0.5)]))
+    second = compiled(first.optimizer, keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)]))
+    fit(first, 2), fit(second)
+    first.save(tmp_path / "first.keras")
+    loaded = keras.models.load_model(tmp_path / "first.keras")
+    assert updates_of(loaded.optimizer) == [6] * 6
+    fit(first), fit(loaded)
+    assert_same_bits(snapshot(loaded.weights), snapshot(first.weights))
 
 
 @pytest.mark.only("jax")

@@ -165,6 +165,15 @@ def test_a_second_stage_keeps_its_optimizer_when_it_loads_the_first_ones_weights
     assert_close(ends[0], snapshot(ends[1]))
 
 
+@pytest.mark.once
+def test_an_optimizer_that_is_built_for_more_variables_than_the_file_has_starts_afresh(path):
+    model = small_model()
+    model.layers[0].trainable = False
+    fit(compiled(ox.Adam(), model)), model.save_weights(path)
+    with skipping("only the optimizer has"):
+        assert updates_of(loaded(ox.Adam(), path, is_built=True).optimizer) == [0] * 6
+
+
 @pytest.mark.parametrize(
     "make", [lambda: ox.SGD(0.1, 0.9), lambda: ox.Adam(amsgrad=True), lambda: ox.Adam(groups=[ox.Group("low")])]
 )
