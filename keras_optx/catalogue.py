@@ -1,4 +1,4 @@
-"""Optimizers by name, and from their stock Keras twins."""
+"""Creates our optimizers by name, or from their twins: Keras's own classes of the same name."""
 
 import difflib
 import inspect

@@ -19,12 +19,12 @@ from keras_optx.settings import DEFAULT, Settings, given, hyperparameters
 from keras_optx.settings.hyperparameters import Number, is_dynamic
 from keras_optx.settings.selection import path_of
 
-# These decide how a step runs or what it reports. State means the same with them and without.
+# These options decide how a step runs or what it reports, so state can be handed over without them.
 _OF_RUNNING = {
     *("slot_dtype", "seed", "shard_state", "broadcast_every", "release_gradients"),
     *("track_grad_norm", "track_variables"),
 }
-# Their learning rate is a multiple of something that they measure, and far too high for any other optimizer.
+# The learning rate of these classes multiplies something that they measure, and is far too high for any other.
 _WITH_RELATIVE_RATE = (optimizers.Prodigy, optimizers.LARS)
 
 
@@ -59,9 +59,11 @@ class _Handover:
         self.made: dict[int, Stock] = {}  # By the id of the original.
 
     def counterpart(self, optimizer: Stock) -> Stock:
-        if id(optimizer) not in self.made and (new := self._make(optimizer)) is not optimizer:
+        """Keras's version of `optimizer`, which is the optimizer itself if it holds nothing of ours."""
+        new = self.made.get(id(optimizer)) or self._make(optimizer)
+        if new is not optimizer:
             self.made[id(optimizer)] = new
-        return self.made.get(id(optimizer), optimizer)
+        return new
 
     def _make(self, optimizer: Stock) -> Stock:
         if isinstance(optimizer, Optimizer):
@@ -99,7 +101,7 @@ class _Handover:
 
 
 def _choices_of(multi: Stock, variables: Sequence[Variable]) -> tuple[Any, dict[str, Stock]]:
-    """A `MultiOptimizer`'s default and its patterns. A function, which would go on choosing ours, becomes paths."""
+    """A `MultiOptimizer`'s default and patterns. A function would go on choosing ours, so it becomes patterns."""
     choose = keras_internals.chooser_of(multi)
     if isinstance(choose, keras.optimizers.OptimizerMap):
         return choose.default_optimizer, dict(choose)
@@ -133,6 +135,7 @@ def _of_ours(optimizer: Optimizer) -> Stock:
 
 
 def _base_with_twin(optimizer: Any) -> Any:
+    """The first of the optimizer's classes that Keras has too, or `None`."""
     return next((base for base in type(optimizer).__mro__ if catalogue.has_twin(base)), None)
 
 
@@ -142,14 +145,14 @@ def _shared_settings(engine: Engine) -> set[str]:
 
 
 def _lacking_class(optimizer: Optimizer) -> list[str]:
-    """A class such as `AMSGrad` only gives other defaults to one that Keras has."""
+    """Names the optimizer's class, unless Keras has its rule, as it has for `AMSGrad`."""
     cls, base = type(optimizer), _base_with_twin(optimizer)
     has_rule_of_twin = base is not None and cls in catalogue.BY_NAME.values() and cls.rule is base.rule
     return [] if has_rule_of_twin else [f"the class `{cls.__name__}`"]
 
 
 def _nearest(optimizer: Optimizer) -> Stock:
-    """A new optimizer of Keras's, with the arguments that it shares with ours."""
+    """A new optimizer of Keras's nearest class, with the arguments that it shares with ours."""
     engine = parts_of(optimizer).engine
     core = engine.pipeline.owners[0]  # Within any wrappers.
     if base := _base_with_twin(core):
@@ -179,7 +182,7 @@ def _argument(engine: Engine, name: str, keras_default: Any) -> Any:
 
 
 def _rate_argument(engine: Engine) -> dict[str, Any]:
-    """A schedule that Keras lacks gives its present value, or if that is 0, leaves the rate at Keras's default."""
+    """The rate for Keras. A schedule that Keras lacks gives its present value, or no argument if that is 0."""
     if is_dynamic(rate := engine.settings["learning_rate"]) and _is_rate_portable(engine):
         return {"learning_rate": rate}
     now = reports.effective_rates(engine)[DEFAULT]

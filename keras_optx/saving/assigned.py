@@ -1,4 +1,4 @@
-"""The hyperparameters that are state. One that changed in the saved run comes back, unless the script sets another."""
+"""Saves and resumes hyperparameters. One that changed in the saved run comes back, unless the script was edited."""
 
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def _group_numbers(ours: list[str], theirs: list[str]) -> list[int]:
 
 
 def _unrecorded(state: State, key: Key, saved: Any, ours: list[Any] | None) -> list[Any]:
-    """What the saved run's script gave, where the file does not say. `ours` stands in for what it cannot tell."""
+    """What the saved run's script gave, if the file does not say. Where nothing shows it, `ours` is assumed."""
     values = ours or [given.described(saved)]
     return [state["initial_learning_rate"], *values[1:]] if key == RATE else values
 

@@ -1,4 +1,4 @@
-"""Whether saved state, which may come from anywhere, fits. Each check raises a `ValueError` that says how not."""
+"""Checks of saved state, which may come from anywhere. Each raises a `ValueError` that says what is wrong."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ def refuse_damage(problem: object) -> NoReturn:
 
 
 def read_header(text: str | bytes) -> State:
-    """State from JSON, with text in the place of each array."""
+    """Reads and checks a state in JSON, which has text in the place of each array."""
     try:
         state = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -64,7 +64,7 @@ def _number_or_none(value: Any) -> bool:
 
 
 def _plain_value(value: Any) -> bool:
-    """Never a dictionary, which Keras would turn into an object."""
+    """Whether `value` can be a hyperparameter. A dictionary cannot, since Keras would turn it into an object."""
     is_texts = isinstance(value, list) and all(map(_text, value))
     return is_texts or isinstance(value, bool | str) or _number_or_none(value)
 
@@ -91,7 +91,7 @@ def check_version(state: Any) -> None:
 
 
 def check_form(state: Any, array: Callable[[Any], bool] = _array_of_numbers) -> None:
-    """All that can be checked without knowing the optimizer."""
+    """Checks all of a state that can be checked without knowing the optimizer."""
     check_version(state)
     record = {"path": _text, "shape": [_whole_number], "dtype": _text, "counts": {str: _number}, "slots": {str: array}}
     optional = {  # The oldest files have none of these.
@@ -131,13 +131,13 @@ def _check_role(record: State) -> None:
     _match(record["role"], (_text, [_count], [_count], [_count]), f"the role of '{record['path']}'")
     kind, *sides = record["role"]
     axes = sorted(itertools.chain(*sides))
-    rank = len(record["shape"])  # A complex variable's has one more axis, for its pairs.
+    rank = len(record["shape"])  # The shape of a complex variable has one more axis, for its pairs.
     if kind not in KINDS or (axes and not (all(sides[:2]) and axes in (list(range(rank)), list(range(rank - 1))))):
         refuse_damage(f"the role of '{record['path']}' does not fit its shape.")
 
 
 def check_complete(state: State) -> None:
-    """For state that a caller hands over. A file's rate loads whatever it is, so that the model does."""
+    """The further checks of `load_state_dict`. Files skip them, so that a bad rate keeps no model from loading."""
     check_rate(state["learning_rate"])
     holders = [(f"'{r['path']}'", r["slots"]) for r in (*state["variables"], *state.get("frozen", ()))]
     for owner, arrays in [*holders, ("the optimizer's own variables", state["extras"])]:
@@ -151,7 +151,11 @@ def check_rate(rate: Any) -> None:
 
 
 def _match(value: Any, form: Any, place: str = "state") -> None:
-    """A list stands for any number of its one item, a tuple for exactly its items, and the key `str` for any names."""
+    """Checks that `value` has the structure of `form`, whose leaves are predicates.
+
+    In `form`, a list stands for any number of its one item, a tuple for exactly its items, and the key `str` for any
+    keys.
+    """
     parts: list[tuple[Any, Any]] = []
     if isinstance(form, dict):
         fits = isinstance(value, Mapping) and (all(map(_text, value)) if str in form else form.keys() <= value.keys())
@@ -207,7 +211,7 @@ def check_array(value: Any, shape: tuple[int, ...], name: str) -> None:
 
 
 def check_variable(saved: State, entry: Entry, needs: Needs, counters: Collection[SlotSpec], is_whole: bool) -> None:
-    """A frozen variable's record need not be whole, since the settings may have changed while it was parked."""
+    """Checks a record against `needs`. A frozen variable's need not be whole, since settings may have changed."""
     # State from before the first `accumulate` has no accumulators, which is to say empty ones.
     optional = {ACCUMULATOR.name, TOUCHED.name} if PENDING in counters else set()
     specs = [spec for spec in needs.slots if spec.dtype != SCALES]

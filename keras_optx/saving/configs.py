@@ -1,4 +1,4 @@
-"""The constructor's arguments, as JSON."""
+"""An optimizer's config: its constructor's arguments, as JSON."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,7 @@ def of_engine(engine: Engine) -> dict[str, Any]:
 
 
 def read(config: Mapping[str, Any], custom_objects: Any) -> tuple[dict[str, Any], Exclusions, float]:
-    """The constructor's arguments, and what was set after it."""
+    """From a config: the constructor's arguments, the exclusions from weight decay, and the schedule's scale."""
     config = dict(config)
     rate_scale = RATE_SCALES.check(config.pop("learning_rate_scale", 1.0), "learning_rate_scale")
     saved, name = config.pop("weight_decay_exclusions", None), config.pop("name", None)

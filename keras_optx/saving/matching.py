@@ -1,7 +1,7 @@
 """Which variable each saved record belongs to, and what happens if that cannot be told.
 
-A record's position among the model's weights is the surest sign. Without one, it is the order in which the optimizer
-or the model lists its variables, and then the path, which automatic names can change.
+A record's position among the model's weights is the surest sign. Without one, it goes by the order of the variables,
+and last by its path, which automatic layer names can change.
 """
 
 import collections
@@ -121,7 +121,7 @@ def _only_way_to_find(records: Sequence[Record], variables: Sequence[Variable]) 
 
 
 def _earliest(records: Sequence[Record], variables: Iterable[Variable]) -> list[Variable]:
-    """For each record, the next of the variables that could be its own. The last part of a path is not automatic."""
+    """For each record, the next variable with its shape, its type and its name, which is never automatic."""
     found: list[Variable] = []
     for variable in variables:
         if len(found) < len(records):

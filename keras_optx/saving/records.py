@@ -44,12 +44,19 @@ def take(
     return taken
 
 
+def extras(engine: Engine) -> dict[str, Variable]:
+    """The variables that a subclass has added in Keras's way, by their keys in the saved state."""
+    own = (engine.iterations, engine.rate_variable)
+    added = [variable for variable in engine.keras_variables if not any(variable is other for other in own)]
+    return {str(number): variable for number, variable in enumerate(added)}
+
+
 def position_of(variable: Variable | None, weights: Candidates | None) -> int | None:
     return weights.position_of.get(backend.identity(variable)) if weights and variable is not None else None
 
 
 def role_in(record: Record, entry: Entry) -> Role:
-    """Runs that saved none went by names and shapes."""
+    """The variable's role in the saved run. Releases that saved no roles guessed them from names and shapes."""
     if record is AFRESH:
         return entry.read_role
     if "role" not in record:
@@ -59,7 +66,7 @@ def role_in(record: Record, entry: Entry) -> Role:
 
 
 def write(engine: Engine, records: Mapping[Entry, Record]) -> None:
-    """What a record lacks returns to its first value. A slot that is `None` stays as it is."""
+    """Writes each entry's record. What a record lacks is reset, and a slot that is `None` stays as it is."""
     store = engine.store
     engine.take_roles({entry: role_in(record, entry) for entry, record in records.items()})
     for spec, counter in store.counters.items():

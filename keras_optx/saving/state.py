@@ -1,8 +1,8 @@
-"""Takes an optimizer's state, and loads it: first every check, on a draft of the optimizer, and then the writing."""
+"""Takes an optimizer's state, and writes loaded state once `comparison.py` has accepted it."""
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +10,7 @@ from keras_optx.backends import Variable, backend, keras_internals
 from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive
-from keras_optx.engine.link import Unfreezer
-from keras_optx.engine.roster import Draft
-from keras_optx.saving import assigned, checks, lora, records
+from keras_optx.saving import assigned, checks, comparison, lora, records
 from keras_optx.saving.checks import FORMAT_VERSION, State
 from keras_optx.saving.matching import Loading, Match, OnMismatch
 from keras_optx.saving.waiting import ParkedRecords, PendingState
@@ -28,14 +26,6 @@ _HOW_TO_RESUME = (
     "`optimizer.build(model.trainable_variables)` before `load_weights`."
 )
 _OF_VARIABLES = ("variables", "frozen", "model", "arrivals")
-
-
-class _Checked(NamedTuple):
-    """All that loading a state will do, once every check has passed."""
-
-    unfreezers: list[Unfreezer]
-    resumed: assigned.Resumed
-    match: Match
 
 
 def _copied(source: Any) -> np.ndarray:
@@ -68,7 +58,7 @@ class StateIO:
                 "last_rate": float(backend.to_numpy(store.last_rate)),
             },
             **self._take_records(read, in_file),
-            "extras": {str(i): read(variable) for i, variable in enumerate(self.extras())},
+            "extras": {key: read(variable) for key, variable in records.extras(engine).items()},
         }
 
     def _take_records(self, read: Callable[[Any], Any], in_file: Candidates | None) -> dict[str, Any]:
@@ -84,11 +74,6 @@ class StateIO:
             "arrivals": self._parked.arrivals,
         }
 
-    def extras(self) -> list[Any]:
-        """Variables that a subclass added in Keras's way."""
-        own = (self._engine.iterations, self._engine.rate_variable)
-        return [variable for variable in self._engine.keras_variables if not any(variable is v for v in own)]
-
     @exclusive
     def reset(self) -> None:
         engine, store = self._engine, self._engine.store
@@ -100,7 +85,7 @@ class StateIO:
 
     @exclusive
     def restart(self, variables: Sequence[Variable]) -> None:
-        """Forgets the training of those variables alone, and any loaded state that waits for them."""
+        """Resets the state of `variables` alone, and drops any loaded state that waits for them."""
         entries = filter(None, map(self._engine.store.find, variables))
         records.write(self._engine, dict.fromkeys(entries, records.AFRESH))
         self._parked.forget(variables)
@@ -108,7 +93,7 @@ class StateIO:
             pending.restarted = [*pending.restarted, *variables]
 
     def load_dict(self, state: State) -> None:
-        self._check_header(state)
+        checks.check_form(state)
         checks.check_complete(state)
         self.restore(state, Loading(rolls_back=True))
 
@@ -131,7 +116,7 @@ class StateIO:
     def restore(self, state: State, loading: Loading) -> None:
         """Loads `state`, or raises and changes nothing. An optimizer that is not built keeps the slots until it is."""
         self._engine.check_attached()
-        unfreezers, resumed, match = self._check(state, loading)
+        unfreezers, resumed, match = comparison.check_state(self._engine, state, loading)
         for callback in unfreezers:
             callback.unfreeze()
         self._write_header(state, resumed)
@@ -144,7 +129,7 @@ class StateIO:
 
     def check(self, state: State, loading: Loading) -> None:
         """Raises what `restore` would, and changes nothing."""
-        self._check(state, loading)
+        comparison.check_state(self._engine, state, loading)
 
     def after_build(self, newcomers: Sequence[Entry]) -> None:
         """Gives variables that the optimizer has just met any state that has waited for them."""
@@ -165,7 +150,7 @@ class StateIO:
             self._restart_zeroed_lora()
 
     def _restart_zeroed_lora(self) -> None:
-        """Revives LoRA's factors if a file has zeroed them while the model did not have this optimizer."""
+        """Revives LoRA's factors, if a file zeroed them before the model had this optimizer."""
         model = self._engine.link.model
         self.restart(lora.redraw_zeroed(model.weights if model else self._engine.listed_variables()))
 
@@ -192,7 +177,7 @@ class StateIO:
         engine = self._engine
         rate = reports.current_rate(engine)
         if rate is not engine.settings["learning_rate"] and not reports.batches_seen(engine):
-            engine.given.add({RATE: rate})  # The script has called `learning_rate.assign`, which tells us nothing.
+            engine.given.add({RATE: rate})  # The script has called `learning_rate.assign`, which bypasses our setter.
         with keras_internals.strategy_scope(engine.link.model):
             if is_resumed and self.offer:
                 engine.link.build_compiled()
@@ -213,57 +198,6 @@ class StateIO:
             self.reset()
         return offer
 
-    def _check_header(self, state: State) -> None:
-        checks.check_form(state)
-        if state["class_name"] != (name := type(self._optimizer).__name__):
-            raise ValueError(f"The saved state is that of a {state['class_name']}, and this optimizer is a {name}.")
-
-    def _check(self, state: State, loading: Loading) -> _Checked:
-        self._check_header(state)
-        roster = self._engine.roster
-        unfreezers, draft = self._draft_for(state)
-        if self._optimizer.built:
-            match = Match(state, draft.entries, loading.in_file or roster.model_weights(), loading)
-        else:  # If it knows its model, the variables that `build` will get can be checked already.
-            match = Match(state, [], roster.model_weights(), loading._replace(has_waited=True))
-            draft = roster.draft(match.variables_of(state["variables"]))
-        resumed = assigned.resumed_from(self._engine, draft, state, loading)
-        self._check_records(state, match, draft._replace(settings=draft.settings.with_changes(resumed.changes)))
-        return _Checked(unfreezers, resumed, match)
-
-    def _draft_for(self, state: State) -> tuple[list[Unfreezer], Draft]:
-        """The `Unfreeze` callbacks that had acted when `state` was saved, and the optimizer as they would leave it."""
-        engine, needed = self._engine, []
-        draft = engine.roster.draft()
-        for callback in engine.link.unfreezers if self._optimizer.built else ():
-            trained = sum(entry.is_listed for entry in draft.entries)
-            if trained < len(state["variables"]) or len(draft.group_names) < len(state["groups"]):
-                needed.append(callback)
-                variables = [variable for own in needed for variable in own.variables()]
-                draft = engine.roster.draft(variables, [group for own in needed if (group := own.new_group())])
-        return needed, draft
-
-    def _check_records(self, state: State, match: Match, draft: Draft) -> None:
-        """Compares each record with the layout of state that `draft` calls for."""
-        roster, trained = self._engine.roster, set(map(id, state["variables"]))
-        saved = {entry: record for entry in draft.entries if (record := match.record_of(entry))}
-        roles = {
-            entry: records.role_in(saved[entry], entry) if entry in saved else entry.role for entry in draft.entries
-        }
-        needs = roster.needs_under(draft.settings, roles)
-        if stuck := self._engine.stuck_in_a_trace(roster.reshaped_by(roles, draft.settings)):
-            raise ValueError(
-                f"The saved run saw variable '{stuck.name}' as another matrix than a step that is already traced does. "
-                "Load before tracing, or call `optimizer.bind(model)` before the optimizer is built."
-            )
-        counters = {spec for own in needs.values() for spec in own.counters}
-        for entry, record in saved.items():
-            checks.check_variable(record, entry, needs[entry], counters, is_whole=id(record) in trained)
-        for i, variable in enumerate(self.extras()):
-            if saved and str(i) not in state["extras"]:
-                raise ValueError(f"The saved state lacks the optimizer's own variable '{variable.name}'.")
-            checks.check_array(state["extras"].get(str(i)), tuple(variable.shape), f"'{variable.name}'")
-
     def _write_header(self, state: State, resumed: assigned.Resumed) -> None:
         engine, store = self._engine, self._engine.store
         assigned.write(engine, state, resumed)
@@ -274,17 +208,14 @@ class StateIO:
         self._write_extras(state)
 
     def _write_extras(self, state: State) -> None:
-        for i, variable in enumerate(self.extras()):
-            if state["extras"].get(str(i)) is not None:
-                blocks.assign(variable, state["extras"][str(i)])
+        for key, variable in records.extras(self._engine).items():
+            if (value := state["extras"].get(key)) is not None:
+                blocks.assign(variable, value)
 
     def _write_slots(self, pending: PendingState) -> None:
         """Checks and writes the records of a state that has waited for the optimizer to be built."""
-        roster, state, loading = self._engine.roster, pending.read(), pending.loading
-        draft = roster.draft()
-        match = Match(state, draft.entries, loading.in_file or roster.model_weights(), loading)
-        self._check_records(state, match, draft)
-        self._write_records(state, match, loading)
+        state, loading = pending.read(), pending.loading
+        self._write_records(state, comparison.check_records(self._engine, state, loading), loading)
         self.restart(pending.restarted)
         pending.has_written_slots = True
 

@@ -76,7 +76,7 @@ def _widened(entry: Entry, spec: SlotSpec) -> np.ndarray:
 
 
 def _slots_of(stock: keras.optimizers.Optimizer) -> dict[str, tuple[list[Any], float]]:
-    """Keras keeps its slots in private attributes. If a release has renamed one, this raises."""
+    """A stock optimizer's slots, by our names. Raises if it has variables that we do not know."""
     slots = keras_internals.stock_slots(stock)
     numbers = keras_internals.stock_micro_batches(stock), keras_internals.stock_rate(stock)
     arrays = [slot for own, _ in slots.values() for slot in own]
@@ -100,7 +100,7 @@ def state_in(engine: Engine, io: StateIO, arrays: Sequence[Any]) -> State:
 
 
 def twin_holding(engine: Engine, arrays: Sequence[Any]) -> keras.optimizers.Optimizer | None:
-    """The optimizer's stock twin with those values in its variables, if they fit one."""
+    """Keras's optimizer of the same name with `arrays` in its variables, or `None` if they do not fit."""
     shapes = [array.shape if checks.holds_numbers(array) else None for array in map(np.asarray, arrays)]
     for twin in _twins(engine):
         if shapes == [tuple(variable.shape) for variable in twin.variables]:
@@ -113,11 +113,11 @@ def twin_holding(engine: Engine, arrays: Sequence[Any]) -> keras.optimizers.Opti
 
 
 def _twins(engine: Engine) -> Iterator[keras.optimizers.Optimizer]:
-    """Built ones, with each list of variables that Keras 3 or Keras 2 may have saved."""
+    """Keras's optimizer of the same name, built in each layout that Keras 3 or Keras 2 may have saved."""
     cls = getattr(keras.optimizers, type(engine.owner).__name__, None)
     if cls is None:
         return
-    # Only what decides which variables it has.
+    # These arguments decide which variables a stock optimizer has.
     arguments = {"momentum", "amsgrad", "centered", "use_ema", "gradient_accumulation_steps"}
     arguments |= {"exclude_layers", "exclude_embeddings"}
     config = {name: engine.settings[name] for name in arguments & inspect.signature(cls).parameters.keys()}

@@ -82,7 +82,7 @@ def load(engine: Engine, io: StateIO, arrays: Any) -> None:
 
 
 def _reader(engine: Engine, io: StateIO, arrays: Any, is_put_off: bool) -> Callable[[], State] | None:
-    """A function that gives the file's state, unless there is none to resume from."""
+    """A function that gives the file's state, or `None` if the file has none to resume from."""
     names = set(arrays.keys())
     keep: Callable[[Any], Any] = blocks.kept if is_put_off else lambda array: array  # Keras will close the file.
     if not names:
@@ -128,7 +128,7 @@ def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
     given = [variable for variable in variables if not any(variable is other for other in lacking)]
     if _fit(arrays[:-1], given[:-1]) and engine.table.has_layout_of(arrays[-1]):
         checks.check_rate(None if engine.rate_variable is None else arrays[1])
-        for variable, array in reversed(list(zip(given, arrays, strict=True))):  # The table may refuse.
+        for variable, array in reversed(list(zip(given, arrays, strict=True))):  # The table first: it may refuse.
             blocks.assign(variable, array)
         for variable in lacking:
             blocks.assign(variable, np.zeros(variable.shape))

@@ -14,7 +14,7 @@ _MOST_IN_A_BLOCK = 12  # Layers, norms aside. A longer skip, such as a U-Net's, 
 
 
 def of_layers(model: keras.Layer) -> dict[int, int]:
-    """By the id of each layer that shares its block, at any depth of the model: a number for that block."""
+    """Maps the id of each layer that shares a block with others, at any depth, to a number for that block."""
     members: dict[int, set[int]] = {}
     for inner in keras_internals.all_layers(model):
         for together in _together(inner):
@@ -65,7 +65,7 @@ def _together(model: keras.Layer) -> Iterator[set[int]]:
 
 
 def _in_order(model: keras.Layer) -> Iterator[tuple[Any, Any, list[Any]]]:
-    """Each tensor of its graph after those that it is made from, with the operation and those."""
+    """Each tensor of a model's graph, in topological order, with the operation that made it and its inputs."""
     pending, seen = [(x, False) for x in keras_internals.symbolic_outputs(model)], set()
     while pending:
         tensor, has_inputs = pending.pop()

@@ -34,7 +34,7 @@ class Setting:
     """
 
     name: str
-    needs: Sequence[str] = ()  # For those in the oldest pickles.
+    needs: Sequence[str] = ()  # Settings in the oldest pickles lack the attribute.
 
     def __init__(self, *, default: Any = REQUIRED, per_group: bool = True, needs: Sequence[str] = ()) -> None:
         self.default = default
@@ -96,7 +96,7 @@ class Number(Setting):
         return number
 
     def in_effect(self, value: Any) -> Any:
-        """What the step computes with."""
+        """The number that the step computes with, which for `None` is `off`."""
         return self.off if value is None else value
 
     def is_off(self, value: Any) -> bool:
@@ -111,7 +111,7 @@ class Count(Number):
 
 
 class Epsilon(Number):
-    """A number whose whole purpose is not to be zero."""
+    """A small number that guards a division, and so must not round to 0 in float32."""
 
     def check(self, value: Any, name: str) -> Any:
         number = super().check(value, name)
@@ -124,7 +124,7 @@ class Epsilon(Number):
 
 
 class ClipLimit(Number):
-    """One of Keras's clips, which 0 turns off."""
+    """The limit of one of Keras's gradient clips. As in Keras, 0 turns the clip off."""
 
     def __init__(self, **common: Any) -> None:
         super().__init__("[0, inf]", off=math.inf, **common)

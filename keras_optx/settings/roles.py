@@ -68,7 +68,7 @@ def path_of(variable: Variable) -> str:
 
 
 def guess(variable: Variable, name: str | None = None) -> Role:
-    """From its name and its shape, where no layer is known that could tell."""
+    """A variable's role by its name and its shape, for when its layer is not known or does not tell."""
     path = name or path_of(variable).removesuffix(":0")
     if ending := re.search("(?:^|[/_])(bias|gamma|beta|scale)$", path):
         return Role("bias" if ending[1] == "bias" else "norm")
@@ -86,7 +86,7 @@ def _squarest(variable: Variable, kind: str, inputs_come_first: bool) -> Role:
 
 
 def of_model(model: keras.Layer) -> dict[object, Role]:
-    """By the identity of each of its variables. One that layers share goes by the first."""
+    """The role of each of a model's variables, by its identity. A shared one gets it from its first layer."""
     heads = set(map(id, _heads(model)))
     found: dict[object, Role] = {}
     for layer in keras_internals.all_layers(model):
@@ -100,12 +100,12 @@ def of_model(model: keras.Layer) -> dict[object, Role]:
 
 
 def is_a_norm(layer: object) -> bool:
-    """By its class, so that it covers KerasHub's and PyTorch's, which share no base."""
+    """Whether a layer is a normalization. It goes by class names, since KerasHub's and PyTorch's share no base."""
     return not isinstance(layer, layers.Wrapper) and any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
 
 
 def trained_batch_norms(model: keras.Layer) -> list[Any]:
-    """Keras's layers, and PyTorch's modules."""
+    """A model's trainable batch normalizations, both Keras's layers and PyTorch's modules."""
     found = []
     for layer in (layer for layer in keras_internals.all_layers(model) if layer.trainable and layer.built):
         found += [layer] if isinstance(layer, layers.BatchNormalization) else backend.batch_norm_modules(layer)

@@ -22,7 +22,7 @@ class Candidates:
     _model: Any = None
 
     def __init__(self, variables: Sequence[Variable], model: keras.Layer | None = None) -> None:
-        """Their roles are read from the `model`."""
+        """The variables' roles are read from `model`, if there is one."""
         self.variables = list(variables)
         self._model = model and weakref.ref(model)
         self.keys = list(map(backend.identity, variables))
@@ -52,14 +52,14 @@ class Candidates:
         return found
 
     def paths_are_among(self, paths: Mapping[str, Any]) -> bool:
-        """It remembers the last answer, since one group after another asks about the same paths."""
+        """Whether `paths` has the path of every variable. The last answer is kept, since each group asks in turn."""
         if self._within[0] is not paths:
             self._within = (paths, self.positions_by_path.keys() <= paths.keys())
         return self._within[1]
 
 
 class _Pin(NamedTuple):
-    """What was chosen when the selection was saved. It settles the matter for all of `among`."""
+    """The variables that a selection covered when it was saved. Among `among`, it covers these and no others."""
 
     key: str  # In the config.
     among: Candidates
@@ -115,12 +115,12 @@ class Selection:
                 raise TypeError(f"The list of {owner} may hold variables, layers and roles. Received: {member!r}")
 
     def members(self) -> list[Variable]:
-        """The variables that it names outright, whether or not the optimizer has seen them."""
+        """The variables that the selection names outright, whether or not the optimizer has seen them."""
         pinned = [variable for pin in self._pins for variable in pin.chosen]
         return [*self.explicit.values(), *(w for layer in self.layers for w in layer.weights), *pinned]
 
     def positions(self, candidates: Candidates) -> list[int]:
-        """Those of the candidates that it covers."""
+        """The positions of the candidates that the selection covers."""
         named = (candidates.position_of.get(backend.identity(variable)) for variable in self.members())
         by_role = (i for i, role in enumerate(candidates.roles if self.kinds else ()) if role.kind in self.kinds)
         described = (i for i in (*self._described(candidates), *by_role) if not self._is_pinned(candidates.keys[i]))

@@ -13,10 +13,10 @@ from keras_optx.settings.values import DEFAULT, FALL_BACK, Key, Settings
 
 
 class Rate(enum.Enum):
-    """Keras keeps the rate in a `floatx` variable that anyone may assign.
+    """Rows of the table that tell a step whether to read the learning rate from Keras's variable.
 
-    While that still holds the rounding of the number that we were given, the step uses the number itself, which
-    matters in float64.
+    That variable is of type `floatx`, and anyone may assign it. While it still holds the rounding of the number that we
+    were given, the step uses the number itself, which matters in float64.
     """
 
     FOLLOWS_VARIABLE = enum.auto()
@@ -86,18 +86,18 @@ class Table:
         return rows
 
     def has_layout_of(self, values: np.ndarray) -> bool:
-        """A table in the oldest files has no origins."""
+        """Whether `values` can be this table. The first release saved it, in `.h5` models, without the origins."""
         return values.shape in (self.values.shape, self.values[: self._first_origins].shape)
 
     def rate_scale_of(self, values: np.ndarray) -> float:
-        """That of another table's schedule."""
+        """The scale of the learning rate's schedule in `values`, which is another optimizer's table."""
         if not (self.has_layout_of(values) and is_dynamic(self._settings["learning_rate"]) and values[0, DEFAULT] == 0):
             return self._settings.rate_scale
         is_own = rate_scale_in(values) == values.dtype.type(self._settings.rate_scale)
         return self._settings.rate_scale if is_own else RATE_SCALES.check(rate_scale_in(values), "learning_rate_scale")
 
     def changes_to(self, values: np.ndarray) -> tuple[dict[Key, Any], set[Key]]:
-        """The changes that take over another table's assigned numbers and undo ours; and what is then assigned."""
+        """The changes that adopt the assigned numbers of another table, and the new `Settings.changed`."""
         if not self.has_layout_of(values):
             raise ValueError(f"Its shape is {values.shape}, and the table's is {self.values.shape}.")
         settings, changes, assigned = self._settings, {}, set(self._settings.changed)
@@ -128,7 +128,7 @@ def _as_written(value: np.floating, complement: np.floating) -> float:
 
 
 class Schedules:
-    """The dynamic values in force, each once."""
+    """The schedules, callables and variables among the hyperparameters, each listed once."""
 
     def __init__(self, settings: Settings) -> None:
         self.values: list[Any] = []
@@ -139,4 +139,4 @@ class Schedules:
                 if positions.setdefault(id(value), len(positions)) == len(self.values):
                     self.values.append(value)
                 self.groups.setdefault(name, {}).setdefault(positions[id(value)], []).append(group)
-        self.layout = repr(self.groups)  # A plan depends on this alone, not on which the values are.
+        self.layout = repr(self.groups)  # A plan depends on this alone, and not on the values.

@@ -121,6 +121,24 @@ def test_an_initial_epoch_resumes_a_run_that_had_unfrozen_layers(path):
     assert_same_bits(run(resumed, 3, 2), run(whole, 3, 2))
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("epoch", [2, 3])
+def test_resuming_unfreezes_as_many_stages_as_the_saved_run_had(epoch, path):
+    def run(model, epochs, initial_epoch=0):
+        stages = [ox.callbacks.Unfreeze(model.layers[i], 2 - i, amsgrad=bool(i), l2=0.1) for i in (0, 1)]
+        lowering = Assigning(lambda optimizer: optimizer.groups[-1] if optimizer.groups else optimizer, beta_1=0.5)
+        fit(model, epochs, initial_epoch=initial_epoch, callbacks=[*stages, lowering])
+        return snapshot(model.weights)
+
+    whole, resumed = small_model(), small_model(5)
+    for model in (whole, resumed):
+        model.layers[0].trainable = model.layers[1].trainable = False
+        compiled(ox.Adam(0.05), model)
+    run(whole, epoch)
+    whole.save_weights(path), resumed.load_weights(path)
+    assert_same_bits(run(resumed, 4, epoch), run(whole, 4, epoch))
+
+
 @keras.saving.register_keras_serializable("tests")
 class WithItsOwnOptimizer(Unnamed):
     """It is compiled without the optimizer that it steps, as a GAN is."""

@@ -40,7 +40,7 @@ class _Header(tf.train.experimental.PythonState):
 
 
 def _unless_tracked(slot: Any) -> str | None:
-    """State that was loaded before the first `build` is in no variable yet, nor are weights that are kept aside."""
+    """A slot as text for the header, or `None` if it is a variable, which TensorFlow saves itself."""
     return None if backend.is_variable(slot) else _as_text(slot)
 
 
@@ -55,6 +55,8 @@ def _from_text(text: str) -> np.ndarray:
 
 
 class _InCheckpoint(blocks.Unread):
+    """A saved array that TensorFlow has not read from the checkpoint yet."""
+
     outlives_loading = True
 
     def __init__(self, position: Any, optimizer: Any) -> None:
@@ -73,13 +75,15 @@ class _InCheckpoint(blocks.Unread):
 
 
 class Checkpointing:
+    """Tells TensorFlow which objects to save for an optimizer, and loads them."""
+
     def __init__(self, engine: Engine, state: StateIO) -> None:
         self._engine = engine
         self._state = state
         self._header = _Header(state, self._restore)
 
     def children(self, save_type: str) -> dict[str, Any]:
-        if save_type == "savedmodel":  # It needs every variable that a traced step may have captured.
+        if save_type == "savedmodel":  # A SavedModel needs every variable that a traced step may have captured.
             variables = self._engine.all_variables()
             children = {f"variable_{i}": variable for i, variable in enumerate(variables)}
             return children | {f"pack_{i}": pack for i, pack in enumerate(packs.packs_of(variables))}
@@ -87,7 +91,7 @@ class Checkpointing:
         return {"header": self._header, **self._arrays()}
 
     def restored_directly(self, name: str) -> Any:
-        """The rest wait for the header, which has them loaded as any other state is."""
+        """The object that TensorFlow restores under `name`. That is only the header, which then loads the arrays."""
         return self._header if name == "header" else None
 
     def _restore(self, state: checks.State) -> None:
@@ -108,7 +112,7 @@ class Checkpointing:
     def _arrays(self) -> dict[str, Any]:
         entries = enumerate(self._engine.store.listed())
         slots = {_key(spec.name, i): entry.slots[spec] for i, entry in entries for spec in entry.needs.slots}
-        return slots | {f"extra_{i}": variable for i, variable in enumerate(self._state.extras())}
+        return slots | {f"extra_{key}": variable for key, variable in records.extras(self._engine).items()}
 
 
 def _key(name: str, position: int) -> str:
