@@ -14,7 +14,7 @@ from keras_optx.step.variant import Variant
 
 
 class Layout:
-    """Works out each variable's variant and slots. It remembers its answers, so it serves one structure of settings.
+    """Works out each variable's variant and slots. It caches them, so a change of structure needs a new `Layout`.
 
     `pooled_in_use` names the hyperparameters that are traced for every group, because one group uses them.
     """

@@ -49,11 +49,11 @@ class Exclusions:
 
 
 class Draft(NamedTuple):
-    """An optimizer's groups and variables, on paper. Loading compares saved state with a draft before it writes."""
+    """A copy of an optimizer's settings and entries, which loading compares saved state with before it writes."""
 
     settings: Settings
     group_names: list[str]
-    entries: list[Entry]  # Copies, in the order in which they would be saved.
+    entries: list[Entry]  # In the order in which they would be saved.
 
 
 class Roster:

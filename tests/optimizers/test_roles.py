@@ -209,6 +209,16 @@ def test_a_run_that_was_saved_with_the_squarest_matrices_resumes_with_them(way, 
 
 
 @pytest.mark.once
+def test_a_list_of_slots_for_other_matrices_is_refused():
+    model = convolutional()
+    other, optimizer = built(ox.Shampoo(matrix_split=1), model), built(ox.Shampoo(), model)
+    before = snapshot(optimizer.variables)
+    with pytest.raises(ValueError, match="`weights` is not compatible"):
+        optimizer.set_weights(snapshot(other.variables))
+    assert_same_bits(snapshot(optimizer.variables), before)
+
+
+@pytest.mark.once
 def test_a_run_resumes_with_its_matrices_where_no_model_is_known_or_a_layer_is_frozen():
     model, other = convolutional(), convolutional()
     first, second = built(ox.SOAP(), model), ox.SOAP()
