@@ -28,7 +28,7 @@ def install(undoing_class: type[undoing.Undoing]) -> None:
     keras_internals.wrap_trainer("compile", _compile)
     keras_internals.wrap_trainer("fit", _fit)
     keras_internals.wrap_trainer("make_train_function", functools.partial(_make_train_function, undoing_class))
-    keras_internals.wrap_loaders(loaders.load_weights, loaders.load_model, loaders.load_wrapper)
+    keras_internals.wrap_loaders(loaders.visit, loaders.load_weights, loaders.load_model, loaders.load_wrapper)
     keras.optimizers.LossScaleOptimizer.__new__ = staticmethod(new_wrapper)
     if not backend.has_sparse_lookups:
         keras_internals.wrap_take(lookups.take)

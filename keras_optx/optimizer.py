@@ -268,7 +268,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         entries = engine.roster.enrol(as_list(variables, "variables"))
         self._release.check(entries)
         if not self.built:
-            self.built, self._io.is_built_by_keras = True, engine.link.look().model is not None
+            self.built = True
             reports.warn_of_idle_options(engine)
         self._io.after_build([entry for entry in entries if entry.index >= known])
 

@@ -25,13 +25,11 @@ FOR_STEPS = PrivateParts(
     autocast_scope="keras.src.backend.common.variables:get_autocast_scope",
 )
 FOR_LOOKUPS = PrivateParts("sparse gradients", backend="keras.src:backend")
+_WALKERS = ("_serialize_model_as_json", "_save_state", "_load_state")
 _MODEL_LOADERS = ("_load_model_from_fileobj", "_load_model_from_dir")
 FOR_FILES = PrivateParts(
     "Keras's files",
-    *(
-        f"keras.src.saving.saving_lib:{name}"
-        for name in ("_save_state", "_load_state", "load_weights_only", *_MODEL_LOADERS)
-    ),
+    *(f"keras.src.saving.saving_lib:{name}" for name in (*_WALKERS, "load_weights_only", *_MODEL_LOADERS)),
     saving_lib="keras.src.saving:saving_lib",
 )
 FOR_FIT_ON_JAX = PrivateParts("`fit`", "keras:Model._get_jax_state")
@@ -79,16 +77,6 @@ def find_callers(optimizer: keras.optimizers.Optimizer) -> Callers:
     return Callers(model, stock_loss_scaling, jax_trainer)
 
 
-def layer_in_file() -> keras.Layer | None:
-    """The outermost layer that Keras is saving or loading."""
-    FOR_FILES.require()
-    frames = (
-        frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in ("_save_state", "_load_state")
-    )
-    saveables = [frame.f_locals[frame.f_code.co_varnames[0]] for frame in frames]
-    return next((found for found in reversed(saveables) if isinstance(found, keras.Layer)), None)
-
-
 def find_training_model() -> keras.Model | None:
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "train_step" and isinstance(model := frame.f_locals.get("self"), keras.Model):
@@ -108,10 +96,17 @@ def wrap_trainer(name: str, wrapper: Callable[..., Any]) -> None:
     _wrap(next(cls for cls in keras.Model.__mro__ if name in vars(cls)), name, wrapper)
 
 
-def wrap_loaders(of_weights: Callable[..., Any], of_model: Callable[..., Any], of_wrapper: Callable[..., Any]) -> None:
-    """Wraps what loads a file's weights, what loads a model or a pickle, and what loads an optimizer around others."""
+def wrap_loaders(
+    of_walk: Callable[..., Any],
+    of_weights: Callable[..., Any],
+    of_model: Callable[..., Any],
+    of_wrapper: Callable[..., Any],
+) -> None:
+    """Wraps what walks through a model for a file, and what loads weights, a model, or an optimizer around others."""
     if FOR_FILES.absence:  # Saving and loading say so.
         return
+    for name in _WALKERS:
+        _wrap(FOR_FILES.saving_lib, name, of_walk)
     _wrap(FOR_FILES.saving_lib, "load_weights_only", of_weights)
     for name in _MODEL_LOADERS:
         _wrap(FOR_FILES.saving_lib, name, of_model)

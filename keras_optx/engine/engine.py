@@ -62,7 +62,7 @@ class Engine:
             self.store,
             self.formulas,
             self.link,
-            owner.variable_options,
+            owner,
             pipeline.pooled_settings,
         )
         self.revision = 0  # Rises whenever steps have to be planned again.

@@ -1,19 +1,20 @@
 """Which model an optimizer trains. Keras never tells it."""
 
 import weakref
-from contextlib import AbstractContextManager
 from typing import Protocol
 
 import keras
 
 from keras_optx.backends import Variable, keras_internals
 from keras_optx.backends.keras_internals import Callers
+from keras_optx.settings.groups import Group
 
 
 class Unfreezer(Protocol):
     epoch: int
 
-    def rehearsal(self) -> AbstractContextManager[None]: ...
+    def variables(self) -> list[Variable]: ...
+    def new_group(self) -> Group | None: ...
     def unfreeze(self) -> None: ...
 
 

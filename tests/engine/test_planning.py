@@ -96,7 +96,7 @@ def test_work_on_many_groups_is_linear(kind, count):
     variables = [variable([0], name=f"w{i}_") for i in range(60)]
     optimizer = ox.Adam(groups=[ox.Group([w] if kind == "lists" else w.name) for w in variables])
     optimizer.build(variables)
-    asked, searched = count(optimizer._engine.roster, "needs"), unittest.mock.Mock()
+    asked, searched = count(optimizer._engine.formulas, "needs"), unittest.mock.Mock()
     for group in optimizer.groups:
         if pattern := group._definition.selection.pattern:
             group._definition.selection.pattern = unittest.mock.Mock(pattern=pattern.pattern, flags=0, search=searched)
