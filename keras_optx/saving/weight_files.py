@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,8 +15,10 @@ from keras_optx.saving.matching import Loading, OnMismatch
 from keras_optx.saving.records import map_arrays
 from keras_optx.saving.state import State, StateIO
 from keras_optx.saving.waiting import PendingState
+from keras_optx.settings import roles
 from keras_optx.settings.selection import Candidates
 from keras_optx.state import blocks
+from keras_optx.state.entry import Entry
 from keras_optx.state.slots import NON_FINITE
 
 MAX_HEADER_BYTES = 1 << 28
@@ -121,6 +123,7 @@ def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
         raise ValueError(f"Argument `weights` must hold arrays of numbers. Received at {odd[0]}: {weights[odd[0]]!r}")
     if not engine.store.entries:  # Keras builds the optimizer of an `.h5` model on no variables.
         engine.follow_model()
+    _follow_older_matrices(engine, arrays[len(engine.keras_variables) :])
     variables, lacking = [*engine.keras_variables, *engine.store.variables()], []
     if len(arrays) < len(variables):  # The `.h5` model of an earlier release has fewer counters.
         newer = [*(spec for spec in engine.pipeline.rule_slots.values() if spec.optional), *NON_FINITE]
@@ -139,6 +142,20 @@ def set_weights(engine: Engine, io: StateIO, weights: Sequence[Any]) -> None:
             f"Argument `weights` is not compatible with the optimizer's {len(variables)} variables. "
             f"Received {len(weights)} arrays, of shapes {[array.shape for array in arrays[:8]]}."
         )
+
+
+def _follow_older_matrices(engine: Engine, slots: Sequence[np.ndarray]) -> None:
+    """An `.h5` model records no roles. Earlier releases guessed them, so those are taken if only they fit `slots`."""
+    entries = engine.store.listed()
+
+    def fits(chosen: Mapping[Entry, roles.Role]) -> bool:
+        needs = engine.roster.needs_under(engine.settings, {entry: entry.role for entry in entries} | dict(chosen))
+        shapes = [entry.shape_of(spec) for entry in entries for spec in needs[entry].slots]
+        return [array.shape for array in slots[: len(shapes)]] == shapes
+
+    guesses = engine.roster.reshaped_by({entry: roles.guess(entry.variable) for entry in entries})
+    if guesses and not fits({}) and fits(guesses):
+        engine.take_roles(guesses)
 
 
 def _fit(arrays: Sequence[np.ndarray], variables: Sequence[Any]) -> bool:

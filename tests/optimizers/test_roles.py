@@ -184,7 +184,7 @@ def rules_of(model):
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")
-@pytest.mark.parametrize("way", ["load_model", "unbuilt", "trained"])
+@pytest.mark.parametrize("way", ["load_model", "unbuilt", "trained", "set_weights"])
 @pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="An older Keras cannot read the layers of the file.")
 @pytest.mark.filterwarnings("error:.*(Skipping|afresh)")
 def test_a_run_that_was_saved_with_the_squarest_matrices_resumes_with_them(way, tmp_path):
@@ -193,6 +193,10 @@ def test_a_run_that_was_saved_with_the_squarest_matrices_resumes_with_them(way, 
     model.compile(ox.Shampoo(0.02, precondition_frequency=5, matrix_epsilon=1e-2), "mse")
     if way == "load_model":
         model = keras.models.load_model(path)
+    elif way == "set_weights":  # As Keras loads an `.h5` model.
+        old = keras.models.load_model(path)
+        model.set_weights(old.get_weights())
+        built(model.optimizer, model).set_weights(snapshot(old.optimizer.variables))
     else:
         if way == "trained":
             fit(model)
