@@ -16,7 +16,7 @@ from keras_optx.backends.overriding import overriding
 from keras_optx.settings import roles
 from keras_optx.state import blocks, buffers
 
-# It takes a batch's mean and biased variance, and the number of values that each of their elements is taken over.
+# A `Report` takes a batch's mean and biased variance, and the number of values behind each of their elements.
 Report = Callable[[Tensor, Tensor, Tensor], None]
 
 
@@ -49,7 +49,7 @@ def update_batch_norm(model: keras.Model, x: Any, batch_size: int | None = None,
 
 
 def _pooled(batches: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """The mean, the variance and the size of a full batch, from those three of each batch."""
+    """Pools each batch's mean, variance and size into one mean, one variance, and the size of a full batch."""
     means, variances, sizes = batches.swapaxes(0, 1)
     mean, full = np.average(means, 0, sizes), sizes.max()
     # A short batch shows too little of the spread, and a single example none. Its distance from the mean has the rest.
@@ -117,7 +117,7 @@ class _Module:
 def _measure(
     model: keras.Model, norms: Sequence[_Layer | _Module], predict: Callable[[], Any]
 ) -> list[dict[int, np.ndarray]]:
-    """For each batch, by the layer's position, `[mean or variance or size, channel]`.
+    """Returns each batch's statistics by the layer's position, as arrays of `[mean or variance or size, channel]`.
 
     The model's own `predict` takes any kind of data, and may prepare it. So its step returns the statistics beside
     the predictions, and they are taken out again before `predict` sees them.
@@ -147,7 +147,9 @@ def _measure(
             stack.enter_context(norm.measuring(functools.partial(note, position)))
         stack.callback(keras_internals.attach_state, model)
         step = _changing_outputs(model.predict_step, with_statistics)
-        stack.enter_context(overriding(model, predict_step=step, predict_function=None))
+        stack.enter_context(overriding(model, predict_step=step))
+        stack.callback(setattr, model, "predict_function", model.predict_function)
+        model.predict_function = None
         model.make_predict_function()
         model.predict_function = _changing_outputs(model.predict_function, without_statistics)
         predict()
@@ -155,7 +157,7 @@ def _measure(
 
 
 def _changing_outputs(function: Callable[..., Any], change: Callable[[Any], Any]) -> Callable[..., Any]:
-    """A stateless step returns the model's state after its outputs."""
+    """Wraps a step so that `change` maps its outputs. A stateless step also returns state, which stays as it is."""
 
     def changed(*args: Any) -> Any:
         result = function(*args)

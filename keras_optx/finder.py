@@ -2,19 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
 
-from keras_optx.backends import backend, keras_internals
-from keras_optx.loss_scale import LossScaleOptimizer
-from keras_optx.optimizer import Optimizer
+from keras_optx.backends import backend, holdings, keras_internals
+from keras_optx.backends.overriding import overriding
 from keras_optx.settings.hyperparameters import Constant, check_integer
 from keras_optx.state import blocks, buffers
 
@@ -88,7 +87,7 @@ def find_learning_rate(
     optimizer = _fresh_copy(model, start)
     sweep = _Sweep(rates, keras_internals.unwrap(optimizer).gradient_accumulation_steps or 1, verbose)
     x = (batch for batch in itertools.cycle(x)) if inspect.isgenerator(x) else x
-    with _on_trial(model, optimizer), _refusing_others(optimizer):
+    with _on_trial(model, optimizer), _refusing_others(model):
         _fit(model, x, y, epochs=sweep.most_batches, callbacks=[sweep], verbose=0, **fit_arguments)
     if not sweep.is_over:
         raise ValueError(
@@ -99,7 +98,7 @@ def find_learning_rate(
 
 
 def _fit(model: keras.Model, x: Any, y: Any, **arguments: Any) -> None:
-    """By the model's own `fit` if that has a place for the data, since it may prepare it."""
+    """Calls the model's own `fit`, which may prepare the data, or Keras's if that one takes no data."""
     overrides = (vars(cls)["fit"] for cls in type(model).__mro__ if "fit" in vars(cls))
     signatures = (list(inspect.signature(fit).parameters.values())[1:] for fit in overrides)
     parameters = next(own for own in signatures if own[0].kind is not inspect.Parameter.VAR_POSITIONAL)
@@ -115,24 +114,24 @@ def _fit(model: keras.Model, x: Any, y: Any, **arguments: Any) -> None:
 
 
 @contextlib.contextmanager
-def _refusing_others(own: keras.optimizers.Optimizer) -> Iterator[None]:
-    """Before they can change, since nothing tells where a model keeps them."""
-
-    def guarded(apply: Callable[..., Any]) -> Callable[..., Any]:
-        def unless_other(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if keras_internals.unwrap(optimizer) is not keras_internals.unwrap(own):
-                raise ValueError(
-                    f"The model steps the optimizer '{optimizer.name}', which is not the one that it was compiled "
-                    "with, so it has no one rate to sweep."
-                )
-            return apply(optimizer, *args, **kwargs)
-
-        return unless_other
-
+def _refusing_others(model: keras.Model) -> Iterator[None]:
+    """A scope that refuses a step of any other optimizer that the model holds, or that its `train_step` names."""
+    step = inspect.unwrap(getattr(model.train_step, "__func__", model.train_step))
+    named = holdings.referents(step) if inspect.isfunction(step) else []
+    found = [*keras_internals.optimizers_in(model), *keras_internals.optimizers_among(named)]
+    own = keras_internals.with_inner([model.optimizer])
     with contextlib.ExitStack() as stack:
-        for cls in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer, Optimizer, LossScaleOptimizer):
-            stack.enter_context(mock.patch.object(cls, "apply", guarded(cls.apply)))
+        for other in keras_internals.with_inner(found):
+            if other not in own:
+                stack.enter_context(overriding(other, apply=functools.partial(_refuse_step, other.name)))
         yield
+
+
+def _refuse_step(name: str, *args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        f"The model steps the optimizer '{name}', which is not the one that it was compiled with, so it has no one "
+        "rate to sweep."
+    )
 
 
 def _fresh_copy(model: keras.Model, rate: float) -> keras.optimizers.Optimizer:
@@ -183,7 +182,7 @@ class _Sweep(keras.callbacks.Callback):
         optimizer.learning_rate = float(self._rates[len(self.losses)])
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """TensorFlow also calls it when the data has ended, and no batch has run."""
+        """Notes the batch's loss, if a step was taken. TensorFlow also calls this when the data has ended."""
         taken = int(backend.to_numpy(keras_internals.stock_micro_batches(keras_internals.unwrap(self.model.optimizer))))
         before, self._taken = self._taken, taken
         if taken == before:
@@ -212,7 +211,7 @@ def _has_risen(losses: Sequence[float]) -> bool:
 
 
 def _has_diverged(losses: Sequence[float]) -> bool:
-    """By differences alone, so that neither the scale of the loss nor its offset matters."""
+    """Whether the loss has blown up. Only differences count, so neither its scale nor its offset matters."""
     if len(losses) <= _WINDOW:
         return False
     spread = np.ptp(losses[: max(int(np.argmin(losses)) + 1, _WINDOW, len(losses) // 2)])

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling that costs what the gradients cost."""
+"""Dynamic loss scaling that unscales within the fused step, and keeps sparse gradients sparse."""
 
 import functools
 import inspect
@@ -8,10 +8,9 @@ from typing import Any, Self
 import keras
 
 from keras_optx.backends import Tensor, Variable, backend
-from keras_optx.engine import health, loops, scaling
+from keras_optx.engine import Engine, health, loops, scaling
 from keras_optx.engine.roster import as_list
-from keras_optx.engine.stepper import Stepper
-from keras_optx.optimizer import Optimizer, entries_for, parts_of, release_of
+from keras_optx.optimizer import Optimizer, entries_for, parts_of, parts_within, release_of
 from keras_optx.saving import weight_files
 from keras_optx.settings import hyperparameters
 from keras_optx.step.plan import Action
@@ -40,12 +39,12 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
         steps = hyperparameters.check_integer(dynamic_growth_steps, "dynamic_growth_steps", 1)
         release_of(inner_optimizer).check((), is_scaled=True)
         super().__init__(inner_optimizer, scale, steps, name=name, **kwargs)
-        for attribute in (*parts_of(inner_optimizer).engine.settings.specs, "_trainable_variables"):
+        for attribute in (*self._engine.settings.specs, "_trainable_variables"):
             self.__dict__.pop(attribute, None)
         # Made at once, so that a scale can be restored before the first step.
         self.step_counter = self.add_variable((), dtype="int", name="step_counter")
         self.dynamic_scale = self.add_variable((), keras.initializers.Constant(scale), "float32", name="dynamic_scale")
-        parts_of(inner_optimizer).engine.loss_scale = self.dynamic_scale
+        self._engine.loss_scale = self.dynamic_scale
 
     def __getattr__(self, name: str) -> Any:
         inner = vars(self).get("inner_optimizer")
@@ -55,12 +54,16 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         inner = vars(self).get("inner_optimizer")
-        if inner is not None and name in parts_of(inner).engine.settings.specs:
+        if inner is not None and name in self._engine.settings.specs:
             if name == "loss_scale_factor" and value is not None:
                 raise ValueError("`loss_scale_factor` cannot be set under a LossScaleOptimizer, which sets the scale.")
             setattr(inner, name, value)
         elif name != "built":
             super().__setattr__(name, value)
+
+    @property
+    def _engine(self) -> Engine:
+        return parts_of(self.inner_optimizer).engine
 
     @property
     def built(self) -> bool:
@@ -91,24 +94,19 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def _run(self, action: Action, grads: Sequence[Any], variables: Any) -> None:
         release_of(self.inner_optimizer).check(())
         if grads := as_list(grads, "grads"):
-            stepper, entries = (
-                parts_of(self.inner_optimizer).stepper,
-                entries_for(self.inner_optimizer, action, variables),
-            )
+            stepper = parts_of(self.inner_optimizer).stepper
+            entries = entries_for(self.inner_optimizer, action, variables)
             stepper.gather(action, entries, grads, functools.partial(scaling.run_if_finite, self, stepper))
             health.watch_eager_steps(stepper.engine)
 
     def minimize(self, loss_fn: Callable[[], Tensor], variables: Sequence[Variable] | None = None) -> Tensor:
-        """As the inner optimizer's, with the loss scaled."""
-        inner = self.inner_optimizer
-        return loops.minimize(self, parts_of(inner).engine, release_of(inner), loss_fn, variables)
+        """Takes a step down the gradient of the scaled `loss_fn()`, and returns the unscaled loss before the step."""
+        return loops.minimize(self, self._engine, release_of(self.inner_optimizer), loss_fn, variables)
 
     def stateless_apply(
         self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], trainable_variables: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        return loops.stateless_apply(
-            self, parts_of(self.inner_optimizer).engine, optimizer_variables, grads, trainable_variables
-        )
+        return loops.stateless_apply(self, self._engine, optimizer_variables, grads, trainable_variables)
 
     def check_finite(self, grads: Sequence[Any]) -> Tensor:
         return keras.ops.all(scaling.are_finite(grads))
@@ -148,19 +146,27 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             variable.assign(weight)
 
     def save_own_variables(self, store: Any) -> None:
-        weight_files.save_loss_scale(parts_of(self.inner_optimizer).engine, self, store)
+        weight_files.save_loss_scale(self._engine, self, store)
 
 
 def new_wrapper(cls: Any, inner_optimizer: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """The `__new__` of Keras's class, and so of ours. It makes the one that suits the inner optimizer."""
+    """The `__new__` of Keras's `LossScaleOptimizer` and of ours. It chooses the class by the inner optimizer."""
     stock = keras.optimizers.LossScaleOptimizer
-    if cls is LossScaleOptimizer and hasattr(inner_optimizer, "optimizers"):  # It has no one fused step to unscale in.
+    if cls is LossScaleOptimizer and hasattr(inner_optimizer, "optimizers"):  # A `MultiOptimizer` has no fused step.
         return stock(inner_optimizer, *args, **kwargs)
     wrapper = object.__new__(LossScaleOptimizer if cls is stock and isinstance(inner_optimizer, Optimizer) else cls)
-    if not isinstance(wrapper, LossScaleOptimizer) and Stepper.all_in(inner_optimizer):
-        # By itself it would go by the first replica's gradients alone.
-        vars(wrapper)["check_finite"] = lambda grads: backend.in_every_replica(cls.check_finite(wrapper, grads))
+    if not isinstance(wrapper, LossScaleOptimizer) and parts_within(inner_optimizer):
+        vars(wrapper)["check_finite"] = functools.partial(_check_finite_in_every_replica, wrapper)
     return wrapper
+
+
+def _check_finite_in_every_replica(wrapper: keras.optimizers.LossScaleOptimizer, grads: Sequence[Any]) -> Tensor:
+    """Replaces `check_finite` of Keras's loss scaling around our optimizers, which asks only the first replica."""
+    if backend.has_other_workers() and hasattr(wrapper.inner_optimizer, "optimizers"):
+        raise NotImplementedError(
+            "On several workers, loss scaling cannot be around a `MultiOptimizer`. Use one optimizer with `groups`."
+        )
+    return backend.in_every_replica(type(wrapper).check_finite(wrapper, grads))
 
 
 new_wrapper.__signature__ = inspect.signature(keras.optimizers.LossScaleOptimizer.__init__)  # type: ignore[attr-defined]

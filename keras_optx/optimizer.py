@@ -42,16 +42,22 @@ class Parts(NamedTuple):
 
 
 def parts_of(optimizer: "Optimizer") -> Parts:
-    """For the rest of this package. It is no attribute, which could clash with a subclass's."""
+    """The optimizer's parts, for the rest of this package. An attribute could clash with one of a subclass."""
     return Parts(optimizer._engine, optimizer._stepper, optimizer._io)  # noqa: SLF001
 
 
-def release_of(optimizer: "Optimizer") -> Release:
+def parts_within(*optimizers: Any) -> list[Parts]:
+    """The parts of our optimizers among these, and within any loss scaling or `MultiOptimizer` among them."""
+    found = (inner for optimizer in optimizers for inner in keras_internals.unwrap_all(optimizer))
+    return [parts_of(inner) for inner in dict.fromkeys(found) if isinstance(inner, Optimizer)]
+
+
+def release_of(optimizer: Any) -> Release:
     return optimizer._release  # noqa: SLF001
 
 
 def entries_for(optimizer: "Optimizer", action: Action, given: Any) -> tuple[Entry, ...]:
-    """Those of a call's variables. New ones get their state through `build`, which a subclass may override."""
+    """The entries of a call's variables. New ones get their state through `build`, which a subclass may override."""
     engine, stepper, io = parts_of(optimizer)
     io.before_training()
     variables: Any = stepper.variables_for(action, given)
@@ -194,7 +200,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         self._checkpointing = backend.checkpointing(self._engine, self._io)
 
     def _owners(self) -> Sequence["Optimizer"]:
-        """The optimizer whose rule it has, and each wrapper around that."""
+        """The optimizer that supplies the rule, and then each wrapper around it, ending with this one."""
         return (self,)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -235,7 +241,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         return {}
 
     def role_of(self, variable: Variable) -> Role:
-        """What the variable is for. Its layer tells if the model is known, and otherwise its name and shape do."""
+        """Returns what the variable is for, judged by its layer if the model is known, or by its name and shape."""
         entry = self._engine.store.find(variable)
         return entry.role if entry else self._engine.roster.candidates([variable]).roles[0]
 
@@ -394,7 +400,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         return self._engine.add_group(group, model)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Sequence[str] | None = None) -> None:
-        """As in Keras, or by `role`. It holds across groups, covers `l2` too, and is saved."""
+        """Exempts variables from `weight_decay` and `l2` in every group. `var_list` may also be a `role`."""
         if self.built:
             raise ValueError("`exclude_from_weight_decay()` can only be configured before the optimizer is built.")
         names = [var_names] if isinstance(var_names, str) else list(var_names or ())
@@ -437,7 +443,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Overwrites the variables with their averages, if there are any. `fit` calls it when it ends."""
-        if not self._engine.shows_averages_in_fit:
+        if not averaging.is_shown_in_fit(self._engine):
             averaging.overwrite_with_averages(self._engine, var_list)
         health.check(self._engine)
 
@@ -465,8 +471,6 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
     @property
     def variables(self) -> list[keras.Variable]:
         """The step count, the learning rate, the slots of each variable being trained, then our bookkeeping."""
-        if backend.fit_is_stateless and self._engine.link.look().jax_trainer:
-            self._engine.follow_model(exactly=True)
         return [*self._variables, *self._engine.store.variables()]
 
     def state_dict(self) -> dict[str, Any]:
@@ -482,7 +486,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         self._io.reset()
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Takes the values of `variables`: this optimizer's, or those of Keras's class of the same name."""
+        """Sets the state from the values of `variables`, of this class or of Keras's class of the same name."""
         weight_files.set_weights(self._engine, self._io, weights)
 
     def save_own_variables(self, store: Any) -> None:
@@ -500,7 +504,6 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         return checkpointing and checkpointing.restored_directly(name)
 
     def get_config(self) -> dict[str, Any]:
-        self._engine.follow_caller()
         return {"name": self.name, **configs.of_engine(self._engine)}
 
     @classmethod

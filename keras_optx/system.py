@@ -61,7 +61,7 @@ def _signals(*names: str) -> list[signal.Signals]:
     return [signal.Signals[name] for name in names if hasattr(signal, name)]
 
 
-# Those that ask a process to end. On Windows, another process can send only the second, which is Ctrl-Break.
+# The signals that ask a process to end. On Windows, another process can send only the second, which is Ctrl-Break.
 TERMINATIONS = _signals("SIGTERM", "SIGBREAK")
 INTERRUPTIONS = _signals("SIGINT", "SIGUSR1")
 
@@ -164,7 +164,7 @@ def end_shielded_processes() -> None:
 if sys.platform == "win32":
 
     def shielded(context: Any) -> Any:
-        """Windows has no mask of signals."""
+        """Returns the context as it is, since Windows has no mask of signals."""
         return context
 
     def is_private(folder: Path) -> bool:

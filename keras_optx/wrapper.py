@@ -13,9 +13,10 @@ from keras_optx.optimizer import Optimizer, parts_of
 
 @dataclasses.dataclass(frozen=True)
 class _Inner:
-    """A box, because Keras would save an attribute that holds an optimizer."""
+    """Holds the wrapped optimizer out of Keras's sight, since Keras would save an attribute that is one."""
 
     optimizer: Optimizer
+    owners: Sequence[Any]  # The optimizer that supplies the rule, and each wrapper around it up to this one.
 
 
 class Wrapper(Optimizer):
@@ -38,8 +39,8 @@ class Wrapper(Optimizer):
                 "Argument `optimizer` must be a keras-optx optimizer that has not been built; `from_keras` converts "
                 f"one of Keras's. Received: optimizer={optimizer!r}"
             )
-        self.__dict__["_inner"] = _Inner(optimizer)  # Keras allows no assignment before its constructor has run.
         inner = parts_of(optimizer).engine
+        self.__dict__["_inner"] = _Inner(optimizer, inner.pipeline.owners)  # Keras allows no assignment this early.
         values = inner.settings.own_values() | {"learning_rate": reports.current_rate(inner)}
         super().__init__(**{"groups": list(optimizer.groups), "guards": optimizer.guards, **values, **kwargs})
         self._engine.roster.exclusions = inner.roster.exclusions
@@ -54,7 +55,7 @@ class Wrapper(Optimizer):
         super().__init_subclass__(**kwargs)
 
     def _owners(self) -> Sequence[Optimizer]:
-        return (*parts_of(self._inner.optimizer).engine.pipeline.owners, self)
+        return (*self._inner.owners, self)
 
     def variable_options(self, variable: Variable) -> Mapping[str, Hashable]:
         return type(self._owners()[0]).variable_options(self, variable)  # With today's hyperparameters, which are ours.

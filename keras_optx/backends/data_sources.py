@@ -16,34 +16,20 @@ import numpy as np
 
 from keras_optx import system
 from keras_optx.backends import backend, holdings, tf_graphs
+from keras_optx.backends.overriding import overriding
 
-_ABSENT = object()
 _SEED_ALL = "Call `keras.utils.set_random_seed` before you create the data."
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives one object another attribute for a while. If something else assigns it meanwhile, that stays."""
-    own = vars(owner)
-    earlier, own[name] = own.get(name, _ABSENT), value
-    try:
-        yield
-    finally:
-        if own.get(name) is value:
-            own[name] = earlier
-            if earlier is _ABSENT:
-                del own[name]
 
 
 class Source:
     """Arrays, and the base of the other kinds of data."""
 
     is_read_by_a_thread = False
-    changes_between_epochs = False  # By a hook of its own, which Keras calls whether or not the pass is over.
+    changes_between_epochs = False  # In its `on_epoch_end`, which Keras calls even if the pass is not over.
 
     def __init__(self, adapter: Any, data: Any) -> None:
         self._adapter, self.data = adapter, data
-        self.generators: list[Any] = []  # PyTorch's, which can be saved.
+        self.generators: list[Any] = []  # PyTorch's generators of random numbers, which can be saved.
         self.left_over: collections.deque[Any] = collections.deque()  # Batches that Keras hands to the next epoch.
 
     def fingerprint(self, is_end_known: bool) -> object | None:
@@ -78,7 +64,7 @@ class _PythonSource(Source):
 
 
 def _is_unseeded(generator: np.random.BitGenerator) -> bool:
-    """NumPy takes 128 bits from the system where it is given no seed."""
+    """Whether a generator was given no seed. NumPy then takes 128 bits from the system."""
     entropy = getattr(getattr(generator, "_seed_seq", None), "entropy", None)
     return isinstance(entropy, int) and entropy.bit_length() > 96
 
@@ -128,7 +114,7 @@ class _PyDataset(_PythonSource):
         def make_pool(datasets: Any) -> Any:
             return context.Pool(self.data.workers, module.init_pool_generator, (datasets,))
 
-        scope.enter_context(replaced(self._enqueuer, "executor_fn", make_pool))
+        scope.enter_context(overriding(self._enqueuer, executor_fn=make_pool))
 
 
 class _DataLoader(_PythonSource):

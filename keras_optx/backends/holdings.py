@@ -53,7 +53,7 @@ class _Walk(pickle.Pickler):
                 return NotImplemented
             is_new = id(value) not in self._definitions
             self._definitions.add(id(value))
-            return _standing_for(id(value), _referents(value) if is_new else [])
+            return _standing_for(id(value), referents(value) if is_new else [])
         if isinstance(value, types.ModuleType):
             return _standing_for(value.__name__)
         if isinstance(value, np.ndarray):
@@ -72,7 +72,7 @@ def _standing_for(*parts: Any) -> Any:
     return tuple, (parts,)
 
 
-def _referents(definition: Any) -> list[Any]:
+def referents(definition: Any) -> list[Any]:
     """The attributes of a class, or the variables that a function can reach."""
     if isinstance(definition, type):
         members = [x for name, x in vars(definition).items() if name not in ("__dict__", "__weakref__", "_abc_impl")]

@@ -11,8 +11,9 @@ from typing import Any
 import keras
 
 from keras_optx.backends import backend
-from keras_optx.backends.data_sources import Source, replaced, source_of
+from keras_optx.backends.data_sources import Source, source_of
 from keras_optx.backends.keras_internals import FOR_RESUMING
+from keras_optx.backends.overriding import overriding
 
 
 class Moment(enum.StrEnum):
@@ -109,7 +110,7 @@ class Reader:
         size = epochs.steps_per_execution if backend.name == "jax" else size  # Its iterator may stack that many.
         # On PyTorch, a short last call runs the data's `on_epoch_end` straight after reading, before `Moment.END`.
         has_short_call = backend.name == "torch" and (epochs.num_batches or 0) % size
-        with replaced(epochs, "steps_per_execution", size):
+        with overriding(epochs, steps_per_execution=size):
             self._pass_epoch(length, reach, is_last, is_end_known=extent is not None and not has_short_call)
 
     def _pass_epoch(self, length: int, reach: Reach, is_last: bool, is_end_known: bool) -> None:
@@ -186,7 +187,7 @@ class Reader:
         read = list(itertools.islice(batches, wanted))
         if not read or (len(read) < wanted and backend.name == "torch"):
             # The run that is being resumed has already warned if its data ran out.
-            with replaced(epochs, "_interrupted_warning", lambda: None), epochs.catch_stop_iteration():
+            with overriding(epochs, _interrupted_warning=lambda: None), epochs.catch_stop_iteration():
                 raise StopIteration
         if read and self._is_within_pass and backend.name == "torch":
             self._last_read = read
@@ -203,7 +204,7 @@ class Reader:
 
     def _short_call(self, step: _Step, batches: list[Any]) -> Iterator[_Step]:
         """The rest of a call that the saved run, with another `steps_per_execution`, had partly done."""
-        with replaced(self._epochs, "steps_per_execution", len(batches)):  # PyTorch's iterator takes that many.
+        with overriding(self._epochs, steps_per_execution=len(batches)):  # PyTorch's iterator takes that many.
             yield (*step[:-1], iter(batches))
 
     def _with_a_call(self, steps: Iterator[_Step], last: _Step, logs: dict[str, Any]) -> Iterator[_Step]:
@@ -232,11 +233,11 @@ class Reader:
             undo.close()
             return wrapper(original, *arguments)
 
-        undo.enter_context(replaced(owner, name, once))
+        undo.enter_context(overriding(owner, **{name: once}))
 
 
 class FitData:
-    """Finds the data of a model's next `fit`, which Keras shows only to the method that builds the model."""
+    """The readers of the training data and the validation data of one `fit`."""
 
     training: Reader
 
@@ -246,18 +247,16 @@ class FitData:
         self._has_validation = False
         self.before_validation: Callable[[int], None] = lambda epoch: None
         self.on_validation_data: Callable[[Reader], None] = lambda reader: None
-        name = "_maybe_symbolic_build" if hasattr(model, "_maybe_symbolic_build") else "_symbolic_build"
-        self._build, self._should_eval = getattr(model, name), model._should_eval
-        scope.enter_context(replaced(model, name, self._note_data))
-        scope.enter_context(replaced(model, "_should_eval", self._note_validation))
+        self._should_eval = model._should_eval
+        scope.enter_context(overriding(model, _should_eval=self._note_validation))
 
-    def _note_data(self, iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is not None and not hasattr(self, "training"):
+    def note(self, iterator: Any) -> None:
+        """Takes one of Keras's iterators over epochs, before Keras reads from it."""
+        if not hasattr(self, "training"):
             self.training = Reader(iterator, self._model, self._scope)
-        elif iterator is not None and iterator is self._model._eval_epoch_iterator and not self._has_validation:
+        elif iterator is self._model._eval_epoch_iterator and not self._has_validation:
             self._has_validation = True
             self.on_validation_data(Reader(iterator, self._model, self._scope))
-        self._build(iterator=iterator, data_batch=data_batch)
 
     def _note_validation(self, epoch: int, validation_freq: Any) -> bool:
         if is_due := self._should_eval(epoch, validation_freq):

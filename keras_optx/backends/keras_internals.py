@@ -6,10 +6,9 @@ import importlib
 import inspect
 import itertools
 import math
-import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -45,43 +44,15 @@ FOR_RESUMING = PrivateParts(
     global_seed_generator="keras.src.random.seed_generator:global_seed_generator",
 )
 
-_JAX_STATE_READERS = ("_get_jax_state", "_get_state_sharding_spec", "_record_training_state_sharding_spec")
+# The methods by which `fit`, `evaluate` and the like build a model and its optimizer.
+MODEL_BUILDERS = ("_maybe_symbolic_build", "_symbolic_build")
 _JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables")
-_FIRST_ARGUMENTS = ("self", "model", "saveable")  # Keras's saving functions call the model by the last two.
 
 
 def _attribute(holder: object, name: str, purpose: str) -> Any:
     if not hasattr(holder, name):
         raise NotImplementedError(describe_absence(purpose, "keras", f"{type(holder).__name__}.{name}"))
     return getattr(holder, name)
-
-
-class Callers(NamedTuple):
-    model: keras.Model | None  # The nearest that was compiled with the optimizer, or with one around it.
-    stock_loss_scaling: keras.optimizers.LossScaleOptimizer | None
-    jax_trainer: bool  # Whether it is collecting the state for a step, which it pairs up by position.
-
-
-def find_callers(optimizer: keras.optimizers.Optimizer) -> Callers:
-    """Searches the call stack, since Keras tells an optimizer neither which model it serves nor what wraps it."""
-    frame, model, stock_loss_scaling, jax_trainer = inspect.currentframe(), None, None, False
-    while model is None and (frame := frame and frame.f_back):
-        code = frame.f_code
-        jax_trainer |= code.co_name in _JAX_STATE_READERS
-        if code.co_argcount and code.co_varnames[0] in _FIRST_ARGUMENTS:
-            caller = frame.f_locals.get(code.co_varnames[0])
-            stock_loss_scaling = caller if is_stock_loss_scaling(caller) else stock_loss_scaling
-            if issubclass(type(caller), keras.Model):
-                compiled = unwrap(getattr(caller, "optimizer", None))
-                model = caller if compiled is optimizer or optimizer in getattr(compiled, "optimizers", ()) else None
-    return Callers(model, stock_loss_scaling, jax_trainer)
-
-
-def find_training_model() -> keras.Model | None:
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "train_step" and isinstance(model := frame.f_locals.get("self"), keras.Model):
-            return model
-    return None
 
 
 def wrap_take(wrapper: Callable[..., Any]) -> None:
@@ -92,8 +63,9 @@ def wrap_take(wrapper: Callable[..., Any]) -> None:
 
 
 def wrap_trainer(name: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces a method of `keras.Model` by one that calls `wrapper` with the original."""
-    _wrap(next(cls for cls in keras.Model.__mro__ if name in vars(cls)), name, wrapper)
+    """Replaces a method of `keras.Model`, if this backend has it, by one that calls `wrapper` with the original."""
+    if owner := next((cls for cls in keras.Model.__mro__ if name in vars(cls)), None):
+        _wrap(owner, name, wrapper)
 
 
 def wrap_loaders(
@@ -132,10 +104,6 @@ def unwrap_all(optimizer: keras.optimizers.Optimizer | None) -> list[Any]:
     return list(getattr(unwrap(optimizer), "optimizers", [unwrap(optimizer)]))
 
 
-def is_stock_loss_scaling(candidate: object) -> bool:
-    return type(candidate) is keras.optimizers.LossScaleOptimizer
-
-
 def swaps_averages_by_the_models_order() -> bool:
     """Whether `SwapEMAWeights` takes it that every trainable variable of the model has an average."""
     return tuple(map(int, keras.__version__.split(".")[:2])) < (3, 15)
@@ -154,9 +122,23 @@ def build_optimizer(model: keras.Model) -> None:
 
 
 def optimizers_in(layer: keras.Layer) -> list[keras.optimizers.Optimizer]:
-    """The optimizers that a layer, or any within it, holds in its attributes."""
-    values = (value for inner in all_layers(layer) for value in _attributes_of(inner).values())
-    return list({id(optimizer): optimizer for value in values for optimizer in _optimizers_among(value)}.values())
+    """The optimizers that a layer, or any layer within it, holds in its attributes.
+
+    A checkpoint lists optimizers in this order: by layer and by attribute's name, with those in nested containers last.
+    """
+    values = [value for inner in all_layers(layer) for _, value in sorted(vars(inner).items())]
+    items = [item for value in values for item in (_items_of(value) or [value])]
+    unnested = [item for item in items if isinstance(item, keras.optimizers.Optimizer)]
+    return list({id(optimizer): optimizer for optimizer in (*unnested, *optimizers_among(items))}.values())
+
+
+def with_inner(optimizers: Iterable[keras.optimizers.Optimizer]) -> list[keras.optimizers.Optimizer]:
+    """Each optimizer once, followed by those within it if it is loss scaling or a `MultiOptimizer`."""
+    found = []
+    for outer in optimizers:
+        within = getattr(outer, "optimizers", ()) if unwrap(outer) is outer else [unwrap(outer)]
+        found += [outer, *with_inner(within)]
+    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 def replace_optimizers(layer: keras.Layer, replacements: Mapping[int, keras.optimizers.Optimizer]) -> None:
@@ -166,7 +148,7 @@ def replace_optimizers(layer: keras.Layer, replacements: Mapping[int, keras.opti
         return {
             name: _with_replacements(value, replacements)
             for name, value in values.items()
-            if any(id(optimizer) in replacements for optimizer in _optimizers_among(value))
+            if any(id(optimizer) in replacements for optimizer in optimizers_among(value))
         }
 
     for inner in all_layers(layer):
@@ -179,15 +161,19 @@ def replace_optimizers(layer: keras.Layer, replacements: Mapping[int, keras.opti
 
 
 def _attributes_of(layer: keras.Layer) -> dict[str, Any]:
-    """Without those in which TensorFlow lists the others again."""
+    """A layer's attributes, without those in which TensorFlow lists the others again."""
     return {name: value for name, value in vars(layer).items() if not name.startswith("_self_")}
 
 
-def _optimizers_among(value: Any) -> list[keras.optimizers.Optimizer]:
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return [optimizer for item in items for optimizer in _optimizers_among(item)]
-    return [value] if isinstance(value, keras.optimizers.Optimizer) else []
+def optimizers_among(value: Any) -> list[keras.optimizers.Optimizer]:
+    """The value if it is an optimizer, or the optimizers in it if it is a list, a tuple or a dictionary."""
+    if isinstance(value, keras.optimizers.Optimizer):
+        return [value]
+    return [optimizer for item in _items_of(value) for optimizer in optimizers_among(item)]
+
+
+def _items_of(value: Any) -> list[Any]:
+    return list(value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ())
 
 
 def _with_replacements(value: Any, replacements: Mapping[int, Any]) -> Any:
@@ -204,7 +190,7 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def variables_to_unfreeze(layer: keras.Layer) -> list[keras.Variable]:
-    """Those that `layer.trainable = True` makes trainable."""
+    """The variables that `layer.trainable = True` makes trainable."""
     return [variable for inner in all_layers(layer) for variable in inner._trainable_variables]
 
 
@@ -217,7 +203,7 @@ def never_trained(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def own_variables(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
-    """Without those of the optimizers within it."""
+    """An optimizer's variables, without those of the optimizers within it."""
     return list(optimizer._variables)
 
 
@@ -228,20 +214,20 @@ def global_seeds(create: bool) -> keras.Variable | None:
 
 
 def settle_monitor(callback: keras.callbacks.Callback) -> None:
-    """An older Keras does that after the first epoch, and then forgets the best value."""
+    """Has a callback decide now whether lower is better. An older Keras decides later, and resets its best value."""
     if getattr(callback, "monitor_op", True) is None and hasattr(callback, "_set_monitor_op"):
         with contextlib.suppress(ValueError):
             callback._set_monitor_op()
 
 
 def symbolic_outputs(model: keras.Layer) -> list[keras.KerasTensor]:
-    """Those of a model that has a graph."""
+    """The output tensors of a functional model, and none for any other layer."""
     outputs = getattr(model, "outputs", None) if isinstance(model, keras.Model) else None
     return [x for x in keras.tree.flatten(outputs) if hasattr(x, "_keras_history")]
 
 
 def maker_of(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
-    """The layer or operation that gave it, and what that was given."""
+    """The layer or operation that made a symbolic tensor, and the inputs of that call."""
     operation, call, _ = getattr(tensor, "_keras_history", (None, 0, 0))
     calls = getattr(operation, "_inbound_nodes", ())
     return operation, list(calls[call].input_tensors) if call < len(calls) else []
@@ -256,8 +242,8 @@ def retrace(model: keras.Model) -> None:
 
 
 def note_new_variables(model: keras.Model) -> None:
-    """An older Keras on JAX lists the state's shardings once, when `fit` begins."""
-    if model.train_function is not None and hasattr(model, "_record_training_state_sharding_spec"):
+    """Has an older Keras on JAX list the state's shardings again, which it does only when `fit` begins."""
+    if hasattr(model, "_record_training_state_sharding_spec"):
         model._record_training_state_sharding_spec()
 
 
@@ -269,7 +255,7 @@ def attach_state(model: keras.Model) -> bool:
 
 
 def hand_back(model: keras.Model, state: Any) -> None:
-    """On JAX, `fit` empties the variables before a step, and would lose their values if that is refused."""
+    """Gives the variables the values in a JAX step's `state`. Keras would lose those if the step ends in an error."""
     if not model._jax_state_synced and not any(x.is_deleted() for x in keras.tree.flatten(state)):
         model._jax_state = dict(zip(_JAX_STATE, state, strict=True))
         attach_state(model)
@@ -290,7 +276,7 @@ def with_longer_jax_state(model: keras.Model, more: int) -> AbstractContextManag
 
 
 def uses_nnx() -> bool:
-    """Keras then takes `train_step` from the model's class, and not from the model."""
+    """Whether NNX is on. Keras then takes `train_step` from the model's class, and not from the model."""
     return getattr(keras.config, "is_nnx_enabled", bool)()
 
 
@@ -341,7 +327,7 @@ def _layout_of(variable: Any) -> Any:
 
 
 def _axes_of(layout: Any) -> tuple[Any, ...]:
-    """`layout` is Keras's, or the backend's own."""
+    """The mesh's axis for each axis of a variable. `layout` is Keras's, or the backend's own."""
     return () if layout is None else tuple(getattr(layout, "axes", None) or getattr(layout, "spec", ()))
 
 
@@ -412,12 +398,12 @@ def stock_slots(optimizer: keras.optimizers.Optimizer) -> dict[str, tuple[list[A
 
 
 def stock_numbers(optimizer: keras.optimizers.Optimizer) -> dict[str, keras.Variable]:
-    """What it keeps once for all variables, under the names of our slots."""
+    """The state that a stock optimizer keeps once for all variables, under the names of our slots."""
     return {"momentum_product": optimizer._u_product} if hasattr(optimizer, "_u_product") else {}
 
 
 def stock_arguments(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
-    """Its constructor's arguments as they stand, with a schedule or a callable as itself."""
+    """The present values of a stock optimizer's arguments. A schedule or a callable is given as itself."""
     names = inspect.signature(getattr(keras.optimizers, type(optimizer).__name__).__init__).parameters
     arguments = {name: getattr(optimizer, name) for name in names.keys() - {"self", "kwargs", "learning_rate"}}
     rate = stock_rate(optimizer)
@@ -425,7 +411,7 @@ def stock_arguments(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
 
 
 def stock_rate(optimizer: keras.optimizers.Optimizer) -> Any:
-    """A variable, a schedule or a callable."""
+    """A stock optimizer's learning rate: a variable, a schedule or a callable."""
     return optimizer._learning_rate
 
 

@@ -46,11 +46,12 @@ def depends_on_timing(dataset: Any) -> bool:
 
 def step_draws(train_function: Any) -> bool:
     """Whether the step that Keras has traced uses `tf.random`, as opposed to a stateless operation."""
-    return any(_DRAWS.fullmatch(node.op) for graph in _graphs_within(train_function, set()) for node in _nodes(graph))
+    graphs = _graphs_within(inspect.unwrap(train_function, stop=inspect.isfunction), set())
+    return any(_DRAWS.fullmatch(node.op) for graph in graphs for node in _nodes(graph))
 
 
 def _graphs_within(function: Any, seen: set[int]) -> Iterator[Any]:
-    """Keras keeps its `tf.function`s only in closures."""
+    """The traced graphs of a function, and of those in its closure, where Keras keeps its `tf.function`s."""
     if hasattr(type(function), "_list_all_concrete_functions"):
         yield from (concrete.graph for concrete in function._list_all_concrete_functions())
     elif inspect.isfunction(function) and id(function) not in seen:

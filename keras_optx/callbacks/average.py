@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.callbacks.base import Logs, OptimizerCallback, Place
+from keras_optx.callbacks.base import Logs, OptimizerCallback, Turn
 from keras_optx.engine import averaging
 from keras_optx.optimizer import parts_of
 from keras_optx.settings.hyperparameters import Flag
@@ -22,7 +22,7 @@ class UseAverage(OptimizerCallback):
         optimizer: The one that keeps the average, such as a generator's, if it is not the model's `optimizer`.
     """
 
-    place = Place.FIRST
+    turn = Turn.FIRST
 
     def __init__(self, keep: bool = True, *, optimizer: Any = None) -> None:
         super().__init__(optimizer)
@@ -31,7 +31,8 @@ class UseAverage(OptimizerCallback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         averaging.check_has_average(self._engine)
-        self._engine.shows_averages_in_fit = True
+        if fit := self._engine.link.fit:
+            fit.showing_averages.add(self._engine)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         averaging.return_to_training(self._engine)

@@ -1,45 +1,39 @@
-"""What our callbacks share. `fit` puts them in their place, wherever they are listed."""
+"""What our callbacks share. `fit` runs each in its turn, wherever it is listed."""
 
 import contextlib
 import enum
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
 from keras_optx.backends import keras_internals
 from keras_optx.engine import Engine
+from keras_optx.engine.training import Fit
 from keras_optx.optimizer import Optimizer, parts_of
 
 Logs = dict[str, Any] | None
 
 
-class Place(enum.IntEnum):
-    FIRST = enum.auto()  # It prepares what the others read.
+class Turn(enum.IntEnum):
+    """When a callback runs, among the others."""
+
+    FIRST = enum.auto()  # For a callback that prepares what the others read.
     AS_LISTED = enum.auto()
     LAST = enum.auto()  # After `History` too.
 
 
-class Fit(NamedTuple):
-    model: keras.Model
-    callbacks: Sequence[keras.callbacks.Callback]
-    initial_epoch: int
-
-
 class Callback(keras.callbacks.Callback):
-    place = Place.AS_LISTED
+    turn = Turn.AS_LISTED
 
     def around(self, fit: Fit) -> AbstractContextManager[Any]:
-        """A scope for all of `fit`, which ends even if that raises."""
+        """A scope that begins before Keras's `fit` does, and ends after it, even if it raises."""
         return contextlib.nullcontext()
-
-    def helpers(self) -> list["Callback"]:
-        """More callbacks for `fit` to run, each in its own place."""
-        return []
 
 
 class OptimizerCallback(Callback):
+    """A callback that works on one of our optimizers: the one that it is given, or else the model's."""
+
     def __init__(self, optimizer: keras.optimizers.Optimizer | None) -> None:
         super().__init__()
         if optimizer is not None and not isinstance(keras_internals.unwrap(optimizer), Optimizer):

@@ -8,9 +8,10 @@ from typing import Any
 
 import keras
 
-from keras_optx.callbacks.base import Callback, Fit, Logs, Place
+from keras_optx.callbacks.base import Callback, Logs, Turn
 from keras_optx.callbacks.folder import Folder
 from keras_optx.callbacks.run import Run
+from keras_optx.engine.training import Fit
 from keras_optx.settings.hyperparameters import check_integer
 
 
@@ -28,7 +29,7 @@ class Checkpoint(Callback):
         optimizer: One more to save, or a list, if the model does not hold it as an attribute.
     """
 
-    place = Place.LAST
+    turn = Turn.LAST
 
     def __init__(
         self, folder: str | os.PathLike[str], every: int | None = None, keep: int = 2, *, optimizer: Any = None

@@ -8,7 +8,7 @@ from keras_optx.callbacks.randomness import Generators, Journal, States
 from keras_optx.saving import archive
 
 
-class Order:
+class DataOrder:
     """Notes the generators of random numbers at each moment when data may draw from them, and replays those moments.
 
     `saved` is a checkpoint that holds what `take` gave, or is empty. The object is made before Keras first looks at the

@@ -1,4 +1,4 @@
-"""Layers against steps."""
+"""Draws the norms that `LogStats` has kept, with a row for each variable or group and a column for each step."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ _PERCENTILES = (2, 98)  # The ends of the scale. An explosion would otherwise le
 
 
 def draw(names: Sequence[str], steps: Sequence[int], values: np.ndarray, label: str, axes: Any) -> Any:
-    """`values` are `[name, step]`, and negative where there is none."""
+    """Draws `values`, which are indexed by `[name, step]`, and negative where there is no reading."""
     from matplotlib import colormaps, colors, patches, pyplot
 
     height = 2 + 0.16 * min(len(names), _MOST_LABELS)

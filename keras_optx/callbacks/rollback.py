@@ -1,15 +1,11 @@
 """Keeps a bad batch out of what the forward pass writes, whichever optimizer the model has."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-import keras
-
-from keras_optx.backends import keras_internals
-from keras_optx.callbacks.base import Fit, Logs, OptimizerCallback, Place
-from keras_optx.engine import undoing
-from keras_optx.optimizer import parts_of
+from keras_optx.callbacks.base import Logs, OptimizerCallback, Turn
+from keras_optx.engine import train_function, training
+from keras_optx.engine.training import Fit
 
 
 class Rollback(OptimizerCallback):
@@ -25,24 +21,20 @@ class Rollback(OptimizerCallback):
         count: The number of batches that have been undone.
     """
 
-    place = Place.FIRST
+    turn = Turn.FIRST
 
     def __init__(self, *, optimizer: Any = None) -> None:
         super().__init__(optimizer)
         self.count = 0
-        self._trained: keras.Model | None = None  # On JAX, `self.model` would bring back the state on every batch.
 
-    @contextlib.contextmanager
-    def around(self, fit: Fit) -> Iterator[None]:
-        engine = None if self.optimizer is None else parts_of(keras_internals.unwrap(self.optimizer)).engine
-        self._trained = fit.model
-        try:
-            with undoing.requested(fit.model, engine):
-                yield
-        finally:
-            self._trained = None
+    def around(self, fit: Fit) -> AbstractContextManager[Any]:
+        self.set_model(fit.model)
+        fit.rollbacks.append(None if self.optimizer is None else self._engine)
+        return super().around(fit)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if self._trained is None or (installed := undoing.installed_in(self._trained)) is None:
+        fit = training.current.get()  # On JAX, `self.model` would bring back the state on every batch.
+        function = train_function.installed_in(fit.model) if fit else None
+        if function is None or function.undoing is None:
             raise RuntimeError("`Rollback` works only among the `callbacks` of Keras's own `fit`.")
-        self.count += installed.newly_undone()
+        self.count += function.undoing.newly_undone()

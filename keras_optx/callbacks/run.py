@@ -2,21 +2,23 @@
 
 import contextlib
 import dataclasses
+import signal
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 
+from keras_optx import system
 from keras_optx.backends import backend, keras_data, keras_internals, tf_graphs
 from keras_optx.backends.keras_data import Moment
 from keras_optx.callbacks import attributes
-from keras_optx.callbacks.base import Fit
 from keras_optx.callbacks.csv_logs import CsvLogs
 from keras_optx.callbacks.folder import Folder
-from keras_optx.callbacks.order import Order
+from keras_optx.callbacks.order import DataOrder
 from keras_optx.callbacks.snapshot import ModelState
-from keras_optx.callbacks.termination import Termination
+from keras_optx.engine.signals import HeldSignals
+from keras_optx.engine.training import Fit
 from keras_optx.saving import archive
 
 _SAVE, _PAUSE = 1, 2  # What one process can ask of all.
@@ -30,21 +32,28 @@ class _Position:
     batches_per_epoch: int | None = None
 
 
+def _waits_for_a_save(number: int, handler: Any) -> bool:
+    """`SIGTERM` does, and so does any other signal to stop for which the script has a handler of its own."""
+    is_the_scripts = callable(handler) and handler is not signal.default_int_handler
+    return is_the_scripts or (number in system.TERMINATIONS and handler is not None)
+
+
 class Run:
-    """What `Checkpoint` knows of one `fit`. It is made before Keras's `fit` begins, and `scope` ends after that."""
+    """Saves and resumes one `fit`. It is made before Keras's `fit` begins, and `scope` ends after that."""
 
     def __init__(
         self, fit: Fit, folder: Folder, optimizers: Sequence[Any], every: int | None, scope: contextlib.ExitStack
     ) -> None:
         self._fit, self._model, self._folder, self._every, self._scope = fit, fit.model, folder, every, scope
         self._data = keras_data.FitData(fit.model, scope)
+        fit.data_watchers.append(self._data.note)
         self._state, self._csv_logs = ModelState(fit.model, optimizers), CsvLogs(fit.callbacks)
-        self._termination, self._position = Termination(), _Position()
+        self._signals, self._position = HeldSignals(_waits_for_a_save, impatient=[signal.SIGINT]), _Position()
         self._open_file = scope.enter_context(contextlib.ExitStack())
         found = folder.open_newest(self._open_file)
         self._path = found[0] if found else None
         self._saved: dict[str, Any] = found[1] if found else {}  # What the run resumes from, until it has resumed.
-        self._order = Order(self._data, self._saved)
+        self._order = DataOrder(self._data, self._saved)
         if self._saved:
             self._csv_logs.append_within(scope)
         scope.callback(keras_internals.resume_at, fit.model, None)
@@ -68,7 +77,7 @@ class Run:
             self._close_saved()
         self._folder.set_aside_newer()
         self._folder.from_all(0)  # None may train on shared tables while another still loads them.
-        self._scope.enter_context(self._termination.deferred())  # Only now is there something to lose.
+        self._scope.enter_context(self._signals)  # Until now, a signal would have lost no work.
 
     def _check_saved(self) -> None:
         try:
@@ -105,7 +114,7 @@ class Run:
         keras_internals.resume_at(self._model, position.epoch)
 
     def _has_stopped_early(self) -> bool:
-        """`EarlyStopping` is asked anew at each start, so that a script with more `patience` goes on."""
+        """Whether `EarlyStopping` has ended the run. It is asked at each start, so more `patience` lets it go on."""
         stoppers = (c for c in self._fit.callbacks if isinstance(c, keras.callbacks.EarlyStopping))
         return any(stopper.stopped_epoch and stopper.wait >= stopper.patience for stopper in stoppers)
 
@@ -172,7 +181,7 @@ class Run:
             self._save_if(self._is_due or is_last or self._every is None)
 
     def _save_if(self, is_due: bool) -> None:
-        has_signal = self._termination.waiting is not None
+        has_signal = bool(self._signals.waiting)
         requests = self._folder.from_all(_PAUSE if self.is_asked_to_pause else _SAVE if has_signal else 0)
         self._may_go_on |= _PAUSE in requests
         if is_due or any(requests):
@@ -183,7 +192,7 @@ class Run:
         if _PAUSE in requests:
             self._model.stop_training = True
         if has_signal:
-            self._termination.pass_on()
+            self._signals.pass_on()
 
     @contextlib.contextmanager
     def _state_of_run(self) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_optx.backends import Variable, backend, keras_internals
-from keras_optx.optimizer import Optimizer, parts_of
+from keras_optx.optimizer import Optimizer, parts_of, parts_within
 from keras_optx.saving import archive
 from keras_optx.saving.matching import Loading
 from keras_optx.state import blocks
@@ -44,7 +44,7 @@ class ModelState:
         return [*keras_internals.all_layers(model), *self._optimizers(), *model.variables, *model.metrics_variables]
 
     def lacks_parts_of(self, saved: Saved) -> bool:
-        """TensorFlow builds a model, and its metrics, only in the first step."""
+        """Whether the model lacks saved variables. TensorFlow builds a model and its metrics only in the first step."""
         model = self._model
         return len(model.variables) < len(saved["variables"]) or len(model.metrics_variables) < len(saved["metrics"])
 
@@ -85,9 +85,8 @@ class ModelState:
             if layer.trainable != flag:
                 layer.trainable = flag
         with keras_internals.strategy_scope(self._model):
-            for optimizer in keras_internals.unwrap_all(self._model.optimizer):
-                if isinstance(optimizer, Optimizer):
-                    parts_of(optimizer).engine.retrace(self._model)
+            for parts in parts_within(self._model.optimizer):
+                parts.engine.retrace(self._model)
 
     def restore(self, saved: Saved) -> None:
         _assign(self._model.variables, saved["variables"])
@@ -106,7 +105,7 @@ class ModelState:
             _assign_copies(self._model.metrics_variables, saved.get("copies_of_metrics", {}))
 
     def _paired_with(self, saved: Saved) -> Iterator[tuple[keras.optimizers.Optimizer, Saved]]:
-        """One that had not been built has no state to speak of."""
+        """Each optimizer with its saved state, unless it had not been built when the run was saved."""
         pairs = zip(self._optimizers(), saved["optimizers"], strict=True)
         return ((optimizer, own) for optimizer, own in pairs if own["trains"] is not None)
 
@@ -115,10 +114,7 @@ class ModelState:
         return [type(layer).__name__ for layer in layers if keras_internals.own_weights(layer)]
 
     def _optimizers(self) -> list[keras.optimizers.Optimizer]:
-        """Those that the model or a part of it holds, each followed by those within it."""
-        held = [value for layer in keras_internals.all_layers(self._model) for value in _attributes_of(layer)]
-        found = [value for value in (*held, *self._more_optimizers) if isinstance(value, keras.optimizers.Optimizer)]
-        return list({id(inner): inner for outer in found for inner in _with_inner(outer)}.values())
+        return keras_internals.with_inner([*keras_internals.optimizers_in(self._model), *self._more_optimizers])
 
     def _of_optimizer(self, optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
         known = {"class_name": type(optimizer).__name__, "trains": self._positions_of(optimizer)}
@@ -127,7 +123,7 @@ class ModelState:
         return known | {"variables": keras_internals.own_variables(optimizer)}
 
     def _positions_of(self, optimizer: keras.optimizers.Optimizer) -> list[int] | None:
-        """Those of the variables that it trains, among the model's."""
+        """The positions, among the model's variables, of those that the optimizer trains."""
         if not optimizer.built:
             return None
         positions = {backend.identity(variable): i for i, variable in enumerate(self._model.variables)}
@@ -149,21 +145,8 @@ class ModelState:
         return sorted(found) if len(keras_internals.unwrap_all(optimizer)) > 1 else found
 
 
-def _attributes_of(layer: keras.Layer) -> Iterator[Any]:
-    """With the items of lists and dictionaries, by name, since the order of assignment may differ between runs."""
-    for _, value in sorted(vars(layer).items()):
-        yield from value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-
-
-def _with_inner(optimizer: keras.optimizers.Optimizer) -> Iterator[keras.optimizers.Optimizer]:
-    yield optimizer
-    inner = keras_internals.unwrap(optimizer)
-    for own in [inner] if inner is not optimizer else getattr(optimizer, "optimizers", ()):
-        yield from _with_inner(own)
-
-
 def _described(path: str, x: Any) -> tuple[Any, str]:
-    """What has to be the same, and how to say it. The numbers in automatic names differ between runs."""
+    """What has to match of a variable, and its description. The numbers in automatic names differ between runs."""
     shape = tuple(x.shape)
     dtype = x.dtype.name if isinstance(x, archive.InArchive) else backend.dtype_of(x)
     name = re.sub(r"_\d+$", "", path.rpartition("/")[2])
@@ -184,7 +167,7 @@ def _assign(variables: Sequence[Variable], values: Sequence[Any]) -> None:
 
 
 def _unlike_copies(variables: Sequence[Variable]) -> dict[int, list[Variable]]:
-    """By position. Each of TensorFlow's replicas keeps its own moving statistics, and its own share of a metric."""
+    """By position, the replicas' copies of each variable that differs between them, as statistics and metrics do."""
     untrained = {i: list(backend.copies(variable)) for i, variable in enumerate(variables) if not variable.trainable}
     return {
         position: copies

@@ -10,9 +10,10 @@ import numpy as np
 
 from keras_optx.backends import backend, keras_internals
 from keras_optx.callbacks import picture
-from keras_optx.callbacks.base import Callback, Fit, Logs, OptimizerCallback, Place
+from keras_optx.callbacks.base import Callback, Logs, OptimizerCallback, Turn
 from keras_optx.engine import reports
 from keras_optx.engine.breakdown import BY, NORMS
+from keras_optx.engine.training import Fit
 from keras_optx.settings.hyperparameters import Choice, check_integer
 
 _LOGGED = (*NORMS, "non_finite_steps")
@@ -35,7 +36,7 @@ class LogStats(OptimizerCallback):
         optimizer: The one to read, if it is not the model's `optimizer`.
     """
 
-    place = Place.FIRST
+    turn = Turn.FIRST
 
     def __init__(
         self,
@@ -69,6 +70,8 @@ class LogStats(OptimizerCallback):
         if any(other.name == own.name for other in others):
             raise ValueError(f"Two optimizers are named '{own.name}', so their logs would mix. Give each a `name`.")
         self._prefix = f"{own.name}/" if others else ""
+        if self.by:
+            fit.callbacks.append(_Hiding(self))
         with contextlib.ExitStack() as stack:
             if self.log_dir is not None:
                 from tensorboard.summary import Writer
@@ -76,9 +79,6 @@ class LogStats(OptimizerCallback):
                 self._writer = stack.enter_context(contextlib.closing(Writer(self.log_dir)))
                 stack.callback(setattr, self, "_writer", None)
             yield
-
-    def helpers(self) -> list[Callback]:
-        return [_Hiding(self)] if self.by else []
 
     def on_train_begin(self, logs: Logs = None) -> None:
         optimizer, option = self._optimizer, "track_variables" if self.by else "track_grad_norm"
@@ -147,14 +147,14 @@ class LogStats(OptimizerCallback):
         self._norms.append(np.array([[stats[row][key] if row in stats else -1 for row in self._rows] for key in NORMS]))
 
     def _padded(self, norms: np.ndarray) -> np.ndarray:
-        """A row that was not being trained holds -1."""
+        """Extends a reading to today's rows. A row that was not being trained then holds -1."""
         return np.pad(norms, [(0, 0), (0, len(self._rows) - norms.shape[1])], constant_values=-1)
 
 
 class _Hiding(Callback):
-    """Only the progress bar comes after it, and that has no room for hundreds of numbers."""
+    """Takes the statistics of each variable out of the logs before the progress bar, which has no room for them."""
 
-    place = Place.LAST
+    turn = Turn.LAST
 
     def __init__(self, stats: LogStats) -> None:
         super().__init__()

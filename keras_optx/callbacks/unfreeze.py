@@ -6,7 +6,8 @@ from typing import Any
 import keras
 
 from keras_optx.backends import keras_internals
-from keras_optx.callbacks.base import Fit, Logs, OptimizerCallback
+from keras_optx.callbacks.base import Logs, OptimizerCallback
+from keras_optx.engine.training import Fit
 from keras_optx.settings.groups import Group
 from keras_optx.settings.hyperparameters import check_integer
 
@@ -37,6 +38,7 @@ class Unfreeze(OptimizerCallback):
 
     def around(self, fit: Fit) -> AbstractContextManager[Any]:
         self.set_model(fit.model)  # A `fit` with `initial_epoch` loads state before Keras calls this.
+        fit.unfreezers.setdefault(self._optimizer, []).append(self)
         return super().around(fit)
 
     def set_model(self, model: keras.Model) -> None:
@@ -48,8 +50,6 @@ class Unfreeze(OptimizerCallback):
         if stranger := next((layer for layer in self.layers if id(layer) not in known), None):
             raise ValueError(f"`Unfreeze` was given layer '{stranger.name}', which is not part of the model.")
         engine.link.bind(model)
-        others = [callback for callback in engine.link.unfreezers if callback is not self]
-        engine.link.unfreezers = sorted([*others, self], key=lambda callback: callback.epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         if epoch >= self.epoch:

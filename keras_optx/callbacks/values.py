@@ -31,7 +31,7 @@ def has_numbers(tensor: Any) -> bool:
 
 
 def _is_tensor(value: Any) -> bool:
-    """Leaves out variables, PyTorch's parameters, and what a trace or a step has left without a value."""
+    """Whether a value is a tensor with numbers: no variable or parameter, and not left empty by a trace or a step."""
     if not keras.ops.is_tensor(value) or not has_numbers(value):
         return False
     match backend.name, type(value).__name__:
@@ -64,7 +64,7 @@ def in_place(state: Any) -> Any:
 
 
 def decoded(value: Any, current: Any = None) -> Any:
-    """What `encoded` was given. If it is marked as `in_place`, it is put into `current` where that is possible."""
+    """The inverse of `encoded`. A value that is marked as `in_place` is put into `current`, if that is possible."""
     if isinstance(value, dict):
         return {key: decoded(item) for key, item in value.items()}
     if not isinstance(value, list | tuple):

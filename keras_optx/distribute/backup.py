@@ -5,19 +5,23 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_optx import system
-from keras_optx.backends import Copies, keras_internals
+from keras_optx.backends import keras_internals
+from keras_optx.callbacks.base import Callback, Logs
+from keras_optx.callbacks.folder import Folder
+from keras_optx.callbacks.snapshot import ModelState
+from keras_optx.engine.training import Fit
 from keras_optx.frameworks.tensorflow import replicas
 from keras_optx.state import blocks
 
 _SUFFIX = ".weights.h5"
-_EPOCH_FILE = rf"epoch-([1-9]\d*){re.escape(_SUFFIX)}"
+_EPOCH_FILE = re.compile(rf"epoch-([1-9]\d*){re.escape(_SUFFIX)}")  # The backups that version 0.2.0 wrote.
 
 
 def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -30,7 +34,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         raise ValueError(f"Argument `path` must end in `{_SUFFIX}`. Received: path={str(path)!r}")
     with keras_internals.strategy_scope(model):
         if replicas.is_first_worker():
-            _remove_unfinished(path.parent, re.escape(path.name))
+            _remove_unfinished(path)
             with tempfile.TemporaryDirectory(prefix="unfinished-", dir=path.parent) as aside:
                 model.save_weights(Path(aside, path.name))
                 system.replace_durably(Path(aside, path.name), path)
@@ -40,17 +44,18 @@ def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
         replicas.from_first([tf.zeros(())])  # So that any worker may read it next.
 
 
-def _remove_unfinished(directory: Path, names: str) -> None:
-    """Removes what a killed process left while it was saving a file whose name matches `names`."""
-    for folder in directory.glob("unfinished-????????"):
-        if folder.is_dir() and all(re.fullmatch(names, file.name) for file in folder.iterdir()):
+def _remove_unfinished(path: Path) -> None:
+    """Removes what a killed process left while it was saving to `path`."""
+    for folder in path.parent.glob("unfinished-????????"):
+        if folder.is_dir() and all(file.name == path.name for file in folder.iterdir()):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-class Backup(keras.callbacks.Callback):
-    """Saves the weights and the optimizer after each epoch, and has a restarted `fit` resume from the latest.
+class Backup(Callback):
+    """Saves the weights and the optimizers after each epoch, and has a restarted `fit` resume from the latest.
 
-    It is `BackupAndRestore` for several workers, all of which are given it. The latest file stays when training ends.
+    It keeps that part of a `Checkpoint` which all workers have in common, in one file, so their number may change.
+    Every worker is given it. The latest file stays when training ends.
 
     Args:
         directory: A folder that all workers see.
@@ -60,43 +65,34 @@ class Backup(keras.callbacks.Callback):
         super().__init__()
         self.directory = Path(directory)
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        system.make_folder_durably(self.directory)
-        model, epochs = self.model, max(self._saved_epochs(), default=0)
-        with keras_internals.strategy_scope(model):
-            self._check_all_see(epochs)
-            if replicas.is_first_worker():
-                _remove_unfinished(self.directory, _EPOCH_FILE)
-            if epochs:
-                if not model.optimizer.built:
-                    model.optimizer.build(model.trainable_variables)
-                model.load_weights(self._path(epochs))
-                keras_internals.resume_at(model, epochs)
+    @contextlib.contextmanager
+    def around(self, fit: Fit) -> Iterator[None]:
+        self._folder, self._state = Folder(self.directory, 1, fit.model, is_shared=True), ModelState(fit.model, ())
+        with self._folder.locked():
+            try:
+                yield
+            finally:
+                keras_internals.resume_at(fit.model, None)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        save_weights(self.model, self._path(epoch + 1))
+    def on_train_begin(self, logs: Logs = None) -> None:
+        older = {int(name[1]): path for path in self.directory.iterdir() if (name := _EPOCH_FILE.fullmatch(path.name))}
+        if len(set(self._folder.from_all(len([*older, *self.directory.glob("checkpoint-*.zip")])))) > 1:
+            raise ValueError(
+                f"The workers see different backups in '{self.directory}'. Argument `directory` must be a folder "
+                "that they all share."
+            )
+        with contextlib.ExitStack() as files, keras_internals.strategy_scope(self.model):
+            if found := self._folder.open_newest(files):
+                _, saved = found
+                self._state.check(saved["model"])
+                self._state.restore(saved["model"])
+                keras_internals.resume_at(self.model, saved["position"]["epoch"])
+            elif older:
+                keras_internals.build_optimizer(self.model)
+                self.model.load_weights(older[max(older)])
+                keras_internals.resume_at(self.model, max(older))
+        self._folder.from_all(0)  # None may train on shared tables while another still loads them.
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         with keras_internals.strategy_scope(self.model):
-            for earlier in self._saved_epochs() if replicas.is_first_worker() else ():
-                if earlier <= epoch:
-                    with contextlib.suppress(PermissionError):  # On Windows it is open elsewhere. It goes next time.
-                        self._path(earlier).unlink()
-
-    def on_train_end(self, logs: Any = None) -> None:
-        keras_internals.resume_at(self.model, None)
-
-    def _path(self, epochs: int) -> Path:
-        return self.directory / f"epoch-{epochs}{_SUFFIX}"
-
-    def _saved_epochs(self) -> list[int]:
-        names = (re.fullmatch(_EPOCH_FILE, path.name) for path in self.directory.iterdir())
-        return [int(name[1]) for name in names if name]
-
-    def _check_all_see(self, epochs: int) -> None:
-        if replicas.count() > 1:
-            (firsts,) = replicas.from_first([tf.constant(float(epochs))])
-            (differences,) = replicas.summed([Copies(abs(first - epochs) for first in firsts)])
-            if differences[0]:
-                raise ValueError(
-                    f"The workers see different backups in '{self.directory}'; this one's latest is of epoch {epochs}. "
-                    "Argument `directory` must be a folder that they all share."
-                )
+            self._folder.save({"position": {"epoch": epoch + 1}, "callbacks": {}, "model": self._state.take()})

@@ -25,7 +25,7 @@ def averaged(store: Store) -> list[Entry]:
 
 
 def averages(store: Store) -> list[Variable]:
-    """Each averaged variable's average. One that was never updated is its own."""
+    """The average of each averaged variable, for `SwapEMAWeights`. Before any update it equals the variable."""
     entries = averaged(store)
     if odd := next((entry for entry in entries if entry.is_complex), None):
         raise NotImplementedError(f"`SwapEMAWeights` cannot swap the complex variable '{odd.name}'.")
@@ -46,7 +46,7 @@ def averages(store: Store) -> list[Variable]:
 
 
 def overwrite_with_averages(engine: Engine, variables: Sequence[Variable]) -> None:
-    """What training ends with."""
+    """Gives the variables the averages that training ends with. The weights in training are not kept."""
     keeper = _keeper(engine)
     found = [entry for entry in map(engine.store.find, variables) if entry]
     _overwrite(engine, _with_average(engine, found, keeper is not None and keeper.ends_at_average))
@@ -63,6 +63,11 @@ def at_averages(engine: Engine) -> Iterator[None]:
         put_back(engine, shown)
         if backend.to_numpy(engine.iterations) != steps:  # A traced step cannot refuse.
             raise RuntimeError("The optimizer took steps within `averaged()`. They are lost from the weights.")
+
+
+def is_shown_in_fit(engine: Engine) -> bool:
+    """Whether a `UseAverage` callback decides when the variables hold their averages."""
+    return engine.link.fit is not None and engine in engine.link.fit.showing_averages
 
 
 def check_may_step(engine: Engine) -> None:
@@ -99,7 +104,7 @@ def put_back(engine: Engine, values: Mapping[Entry, np.ndarray]) -> None:
 
 
 def return_to_training(engine: Engine) -> None:
-    """A variable that has been assigned or frozen since it got its average stays as it is."""
+    """Puts back the weights in training. A variable that was assigned or frozen at its average stays as it is."""
     check_may_step(engine)
     store = engine.store
     if not (due := {entry: aside for entry, aside in store.at_average.items() if entry.is_listed}):
@@ -112,13 +117,13 @@ def return_to_training(engine: Engine) -> None:
 
 
 def _check_may_go_on_from_average(engine: Engine, due: Mapping[Entry, Aside]) -> None:
-    """A stateless step cannot put back the weights in training, so it goes on from the weights that it is given.
+    """Refuses a stateless step of a schedule-free optimizer while the variables hold their averages.
 
-    Keras does the same after a `fit` that has ended at the average. But a schedule-free rule's slots hold other
-    weights, which make sense only beside those in training.
+    Such a step cannot put back the weights in training, so it goes on from the weights that it is given, as Keras does
+    after a `fit` that has ended at the average. But a schedule-free rule's slots fit only the weights in training.
     """
     keeper = _keeper(engine)
-    if keeper is None or keeper.ends_at_average or engine.is_in_fit:
+    if keeper is None or keeper.ends_at_average or engine.link.fit:
         return
     with keras.StatelessScope(), backend.eagerly():  # A new scope shows the values that the variables really hold.
         entries = (entry for entry, aside in due.items() if aside.value is not None)
@@ -131,9 +136,9 @@ def _check_may_go_on_from_average(engine: Engine, due: Mapping[Entry, Aside]) ->
 
 
 def accept_assignments(engine: Engine) -> None:
-    """As `fit` ends at the average. What a callback such as `EarlyStopping` has put there is an earlier one."""
+    """Ends a `fit` under `UseAverage`. Weights that `EarlyStopping` or the like has put back count as the average."""
     store = engine.store
-    for entry in list(store.at_average) if engine.shows_averages_in_fit else ():
+    for entry in list(store.at_average):
         if (checksum := _checksum(entry)) != store.at_average[entry].checksum:
             store.at_average[entry] = Aside(None, checksum)
 

@@ -38,7 +38,10 @@ class Owner(Protocol):
 
 
 class Engine:
-    """`keras_variables` is Keras's own list: the count of micro-batches, any learning rate, and a subclass's extras."""
+    """An optimizer's settings, state, formulas and link to its model.
+
+    `keras_variables` is Keras's own list: the count of micro-batches, any learning rate, and a subclass's extras.
+    """
 
     def __init__(
         self, owner: Owner, settings: Settings, pipeline: Pipeline, keras_variables: Sequence[keras.Variable]
@@ -66,10 +69,8 @@ class Engine:
             pipeline.pooled_settings,
         )
         self.revision = 0  # Rises whenever steps have to be planned again.
-        self.is_within_averaged = False  # That scope allows no step.
-        self.is_in_fit = False
-        self.shows_averages_in_fit = False  # Whether `UseAverage` decides how the running `fit` ends.
-        self.loss_scale: keras.Variable | None = None  # That of the `LossScaleOptimizer` around it.
+        self.is_within_averaged = False  # `optimizer.averaged()` allows no step.
+        self.loss_scale: keras.Variable | None = None  # The scale of any `LossScaleOptimizer` around it.
         self.calls = 0  # Of `apply` and `accumulate`, traced or not.
         self.lookups: dict[int, str | None] = {}  # The ids of variables that were looked up, and why not by rows.
         self._warned: set[Any] = set()
@@ -124,7 +125,7 @@ class Engine:
 
     @exclusive
     def change(self, changes: Mapping[Key, Any], assigned: set[Key] | None = None) -> None:
-        """Makes all the changes, or raises and makes none. `assigned` replaces the record of what has been."""
+        """Makes all the changes, or raises and makes none. `assigned` replaces the set of assigned settings."""
         self.check_attached()
         settings, changes = self.settings, self.settings.checked(changes)
         if self.store.entries and changes.get((DEFAULT, "shard_state"), was := settings["shard_state"]) != was:
@@ -157,7 +158,7 @@ class Engine:
 
     def note_assignments(self, assignments: Mapping[Key, Any]) -> None:
         """What is assigned outside `fit` is the script's setting. What callbacks assign is the run's state."""
-        if not self.is_in_fit:
+        if self.link.fit is None:
             self.given.add(assignments)
 
     @exclusive
@@ -182,7 +183,7 @@ class Engine:
         self.store.write_table(self.table.values, self._adopt_table)
 
     def _adopt_table(self, values: np.ndarray) -> None:
-        """Takes over what had been assigned to the optimizer whose table it is."""
+        """Takes over the hyperparameters in another optimizer's table, which has been copied into this one's."""
         try:
             scale = self.table.rate_scale_of(values)
             self.change(*self.table.changes_to(values))
@@ -209,12 +210,12 @@ class Engine:
         return group
 
     def stuck_in_a_trace(self, entries: Collection[Entry]) -> Entry | None:
-        """One of them whose step is traced, where there is no model to trace it anew."""
+        """An entry among these whose step is already traced, if there is no model to trace it anew."""
         traced = self.traces.variables() if entries and self.link.model is None else ()
         return next((entry for entry in entries if entry.index in traced), None)
 
     def take_roles(self, roles: Mapping[Entry, Role]) -> None:
-        """Those that a saved run had, so that it goes on with the same matrices."""
+        """Gives entries the roles that they had in a saved run, so that the run goes on with the same matrices."""
         if (others := self.roster.reshaped_by(roles)) and not self.stuck_in_a_trace(others):
             self.revision += 1
             self.roster.recast(others)
@@ -232,13 +233,13 @@ class Engine:
             if list(map(id, variables)) != list(map(id, self.listed_variables())):
                 self.roster.set_aside_all_but(variables, exactly)
                 self.owner.build(variables)
-                if exactly:
-                    keras_internals.note_new_variables(model)
 
-    def follow_caller(self) -> None:
-        """Keras saves, loads and on JAX steps by position in the model's list, so that list has to be ours."""
-        if self.link.look().model is not None:
-            self.follow_model()
+    def line_up_with(self, model: keras.Model) -> None:
+        """Lists exactly the model's trainable variables, since a stateless step pairs the two lists by position."""
+        if keras_internals.unwrap(model.optimizer) is self.owner:
+            self.link.bind(model)
+            self.follow_model(exactly=True)
+            keras_internals.note_new_variables(model)
 
     def retrace(self, model: keras.Model) -> None:
         """Has `fit`, running or not, take up the model and the settings as they are now."""

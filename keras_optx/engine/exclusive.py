@@ -1,6 +1,5 @@
 """Keeps a step whole: one thread at a time plans, traces or eagerly runs one, and signals wait for its end."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` converts to enums, which takes longer than a small step.
 import concurrent.futures
 import contextlib
 import functools
@@ -10,12 +9,10 @@ from typing import Any, cast
 
 from keras_optx import system
 from keras_optx.backends.types import Function
+from keras_optx.engine.signals import STOPPING, HeldSignals
 
 # One for the process and not for each optimizer, because optimizers can share variables.
 _lock = threading.RLock()
-
-# Those that stop a run, and whose handlers often save it.
-_STOPPING = [*system.INTERRUPTIONS, *system.TERMINATIONS]
 
 
 def _renew_lock() -> None:
@@ -27,7 +24,7 @@ system.after_fork(_renew_lock)  # The thread that held it is not in the child.
 
 
 def exclusive(function: Function) -> Function:
-    """Not for what replicas call before they meet: one would wait for the others while holding the lock."""
+    """Has `function` hold the process's lock. Replicas must meet before that, or one would wait while holding it."""
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -54,32 +51,10 @@ def in_a_new_thread(function: Callable[[], Any]) -> Any:
 
 
 @contextlib.contextmanager
-def uninterrupted(unless: Callable[[], bool] = lambda: False) -> Iterator[Callable[[], None]]:
-    """Puts off Ctrl-C until the end. A second one goes through, in case the step is compiling or stuck.
+def uninterrupted(unless: Callable[[], bool] = lambda: False) -> Iterator[HeldSignals]:
+    """A scope that puts off Ctrl-C, and any signal to stop that has a handler, since handlers often save the run.
 
-    So does one that comes while `unless()` holds. The scope gives a function that passes on any signal that waits.
+    A second signal goes through, in case the step is compiling or stuck. So does one that comes while `unless()` holds.
     """
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers: dict[int, Any] = {n: h for n in _STOPPING if is_main and callable(h := _signal.getsignal(n))}
-    waiting: dict[int, Any] = {}
-
-    def wait(number: int, frame: Any) -> None:
-        if number in waiting or unless():
-            handlers[number](number, waiting.pop(number, frame))
-        else:
-            waiting[number] = frame
-
-    def pass_on() -> None:
-        while waiting:
-            number, frame = waiting.popitem()
-            handlers[number](number, frame)
-
-    try:
-        for number in handlers:
-            _signal.signal(number, wait)
-        yield pass_on
-    finally:
-        for number, handler in handlers.items():
-            if _signal.getsignal(number) is wait:  # A callback may have set a handler of its own.
-                _signal.signal(number, handler)
-        pass_on()
+    with HeldSignals(lambda number, handler: callable(handler), STOPPING, unless) as signals:
+        yield signals

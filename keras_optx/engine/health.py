@@ -19,7 +19,7 @@ _NAMES_SHOWN = 4
 
 
 def check(engine: Engine, steps_ahead: int = 0) -> None:
-    """`steps_ahead` are the batches that are known to follow."""
+    """Warns if the run has stopped learning. `steps_ahead` is the number of batches that are known to follow."""
     if backend.current_trace([engine.iterations.value]) is None:
         _check_skips(engine)
         _check_loss_scale(engine)
@@ -27,7 +27,7 @@ def check(engine: Engine, steps_ahead: int = 0) -> None:
 
 
 def watch_eager_steps(engine: Engine) -> None:
-    """Looks now and then, where there is no device to wait for."""
+    """Counts a step, and runs `check` now and then if there is no accelerator to wait for."""
     engine.calls += 1
     if engine.calls % MANY_SKIPS == 0 and backend.is_cpu_only():
         check(engine)
@@ -51,7 +51,7 @@ def _check_skips(engine: Engine) -> None:
 
 
 def _non_finite_gradients(engine: Engine, in_a_row: int) -> str | None:
-    """If the last step had any."""
+    """The end of the warning about skipped steps, if the last step had gradients that were not finite."""
     entries, updates = engine.store.listed()[::-1], reports.updates_taken(engine)  # From the loss back.
     if NON_FINITE[0] not in engine.store.counters_in_use:
         return " by loss scaling, since gradients were not finite. `track_variables=True` would tell which."
@@ -61,7 +61,7 @@ def _non_finite_gradients(engine: Engine, in_a_row: int) -> str | None:
     first = updates if engine.is_scaled else updates - in_a_row  # Loss scaling does not count the steps that it skips.
     if (earliest := min(firsts[firsts > 0], default=0)) > first:
         first, are_concerned = earliest - 1, firsts == earliest
-    else:  # An earlier step had some too.
+    else:  # Gradients were not finite on an earlier step too.
         are_concerned = counts >= min(counts.max(), in_a_row)
     names = _listing([entry.name for entry, is_concerned in zip(entries, are_concerned, strict=True) if is_concerned])
     return (

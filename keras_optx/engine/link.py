@@ -1,4 +1,4 @@
-"""Which model an optimizer trains. Keras never tells it."""
+"""Which model an optimizer trains, and in which `fit`."""
 
 import weakref
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 import keras
 
 from keras_optx.backends import Variable, keras_internals
-from keras_optx.backends.keras_internals import Callers
+from keras_optx.engine import training
 from keras_optx.settings.groups import Group
 
 
@@ -19,12 +19,12 @@ class Unfreezer(Protocol):
 
 
 class ModelLink:
-    """It holds the model that last was compiled or bound, or called the optimizer, without keeping it alive."""
+    """Holds the model that was last compiled, bound or trained with an optimizer, without keeping it alive."""
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         self._optimizer = optimizer
         self._model: weakref.ref[keras.Model] | None = None
-        self.unfreezers: list[Unfreezer] = []  # The callbacks of a running `fit`, earliest first.
+        self.fit: training.Fit | None = None  # The running `fit` that trains with the optimizer.
 
     @property
     def model(self) -> keras.Model | None:
@@ -33,12 +33,16 @@ class ModelLink:
     def bind(self, model: keras.Model) -> None:
         self._model = weakref.ref(model)
 
-    def look(self) -> Callers:
-        """Who is calling. A model that is, and was compiled with the optimizer, becomes the linked one."""
-        callers = keras_internals.find_callers(self._optimizer)
-        if callers.model is not None:
-            self.bind(callers.model)
-        return callers
+    @property
+    def unfreezers(self) -> list[Unfreezer]:
+        """The `Unfreeze` callbacks that the running `fit` has for this optimizer, earliest first."""
+        own = self.fit.unfreezers.get(self._optimizer, []) if self.fit else []
+        return sorted(own, key=lambda callback: callback.epoch)
+
+    def stepping_model(self) -> keras.Model | None:
+        """The model whose training step is being run or traced, if it was compiled with the optimizer."""
+        step = training.model_step()
+        return step.model if step and self._is_optimizer_of(step.model) else None
 
     def compiled(self) -> keras.optimizers.Optimizer | None:
         """What the model was compiled with, if that is the optimizer or loss scaling around it."""
@@ -47,8 +51,11 @@ class ModelLink:
 
     def build_compiled(self) -> None:
         """Builds the model's optimizer as `fit` is about to, if that is this optimizer or a wrapper around it."""
-        if self._optimizer in keras_internals.unwrap_all(getattr(self.model, "optimizer", None)):
+        if self._is_optimizer_of(self.model):
             keras_internals.build_optimizer(self.model)
 
     def bound_variables(self) -> list[Variable] | None:
         return None if (model := self.model) is None else model.trainable_variables
+
+    def _is_optimizer_of(self, model: keras.Model | None) -> bool:
+        return self._optimizer in keras_internals.unwrap_all(getattr(model, "optimizer", None))

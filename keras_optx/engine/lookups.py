@@ -1,6 +1,6 @@
 """Sparse gradients for tables on JAX and PyTorch, whose lookups would give dense ones.
 
-Keras's `take` is wrapped once. It does as it always did, unless one of our optimizers is likely to get the gradient.
+Keras's `take` is wrapped once. It gives dense gradients, unless one of our optimizers is likely to get the gradient.
 A wrong guess changes no number: to all other code, that gradient is the dense one.
 """
 
@@ -14,6 +14,7 @@ import keras
 
 from keras_optx.backends import Tensor, Variable, backend, keras_internals
 from keras_optx.backends.placement import Tables
+from keras_optx.engine import training
 from keras_optx.engine.stepper import Stepper
 
 _asked_for: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("asked_for", default=frozenset())
@@ -46,8 +47,8 @@ def take(original: Callable[..., Tensor], x: Any, indices: Any, axis: int | None
 
 
 def _is_wanted_in_training(table: Variable) -> bool:
-    model = keras_internals.find_training_model() if Stepper.any_exists() else None
-    if model is None or (stepper := _stepper_for(table, model)) is None:
+    step = training.model_step()
+    if step is None or (stepper := _stepper_for(table, model := step.model)) is None:
         return False
     compiled, obstacle = model.optimizer, None
     if compiled is not keras_internals.unwrap(compiled) is not stepper.engine.owner:
@@ -59,14 +60,14 @@ def _is_wanted_in_training(table: Variable) -> bool:
 
 
 def _stepper_for(table: Variable, model: keras.Model) -> Stepper | None:
-    """That of the optimizer of ours which trains the table."""
+    """The stepper of the model's optimizer that trains the table, if that optimizer is ours."""
     steppers = Stepper.all_in(getattr(model, "optimizer", None))
     is_alone = steppers and steppers[0].engine.owner is keras_internals.unwrap(model.optimizer)
     return next((stepper for stepper in steppers if is_alone or stepper.engine.store.find(table)), None)
 
 
 def tables_to_send_by_rows(model: keras.Model) -> Tables:
-    """Those that are lazy, and those that are most of the model.
+    """The tables whose gradients processes exchange as rows: the lazy ones, and any that is most of the model.
 
     All processes have to agree, so this goes by the model and not by what each has looked up. The framework overlaps
     its own all-reduce with the backward pass, which a small table does not make up for.

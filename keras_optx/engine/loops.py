@@ -64,7 +64,7 @@ def stateless_apply(
             )
     with keras.StatelessScope([*zip(variables, values, strict=True), *zip(own, state, strict=True)]):
         counters.push_views(own)
-        if (model := engine.link.look().model) is None:  # A loop of the user's own may have zeroed the whole state.
+        if (model := engine.link.stepping_model()) is None:  # The user's own loop may have zeroed the whole state.
             table = engine.store.table
             table.assign(unless_zeros(table.value, backend.constant(engine.table.values, table.dtype)))
         elif type(model).train_step is keras.Model.train_step:

@@ -33,7 +33,7 @@ _MOST_PARTS = 10  # Each costs the host up to a millisecond, since the backward 
 class _Step:
     """A step that has begun."""
 
-    schedules: list[Tensor] | None = None  # They are evaluated once, for the first part.
+    schedules: list[Tensor] | None = None  # The schedules' values, which the first part evaluates.
     queue: dict[Entry, Any] = dataclasses.field(default_factory=dict)
     queued_bytes: int = 0
     moved: set[Entry] = dataclasses.field(default_factory=set)
@@ -42,8 +42,10 @@ class _Step:
 
 
 class Release:
+    """Takes an optimizer's steps in parts, while the backward pass is still running."""
+
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._engine = stepper, stepper.engine
+        self._stepper, self.engine = stepper, stepper.engine
         self._entries: tuple[Entry, ...] = ()  # Those of the last step that was released.
         self._sizes: list[int] = []
         self._bytes_per_part = 0
@@ -52,15 +54,15 @@ class Release:
 
     @property
     def is_on(self) -> bool:
-        return self._engine.settings["release_gradients"] and backend.hands_over_gradients
+        return self.engine.settings["release_gradients"] and backend.hands_over_gradients
 
     @property
     def has_begun(self) -> bool:
         return self._step is not None
 
     def check(self, entries: Sequence[Entry], accumulates: bool = False, is_scaled: bool = False) -> None:
-        """Refuses what needs all of the gradients at once."""
-        engine = self._engine
+        """Refuses `release_gradients` beside any option that needs all of the gradients at once."""
+        engine = self.engine
         if not engine.settings["release_gradients"]:
             return
         obstacle = order.of_situation(is_scaled or engine.is_scaled)
@@ -92,7 +94,7 @@ class Release:
             yield
 
     def minimize(self, optimizer: Any, loss_fn: Callable[[], Tensor], variables: Sequence[Variable]) -> Tensor:
-        if not all(map(self._engine.store.find, variables)):
+        if not all(map(self.engine.store.find, variables)):
             optimizer.build(variables)
         with self._stepping(variables) as handover:
             loss = handover.differentiate(loss_fn, optimizer.scale_loss)
@@ -101,13 +103,13 @@ class Release:
 
     def step(self) -> None:
         """Applies the gradients that a backward pass has left in `.grad`."""
-        entries = tuple(self._engine.store.listed())
+        entries = tuple(self.engine.store.listed())
         if all(gradient is None for gradient in _left_on([entry.variable for entry in entries])):
             raise RuntimeError(
                 "With `release_gradients=True`, `step` applies the gradients in `.grad`, and there are none. Call "
                 "`optimizer.build(variables)` once, and `loss.backward()` before each `step`."
             )
-        averaging.check_may_step(self._engine)
+        averaging.check_may_step(self.engine)
         self.apply(entries, _left_on([entry.variable for entry in entries]))
 
     @exclusive
@@ -118,7 +120,7 @@ class Release:
         if self._step is not None:
             self._finish(self._step, entries, given)
         else:
-            self._engine.warn_once(
+            self.engine.warn_once(
                 "release_gradients",
                 "Argument `release_gradients` has no effect on this step, which holds all of its gradients. They are "
                 "freed early only by `optimizer.minimize(loss_fn, variables)`, and by Keras's own `train_step` "
@@ -130,7 +132,7 @@ class Release:
     @contextlib.contextmanager
     def _stepping(self, variables: Sequence[Variable]) -> Iterator[Any]:
         """A scope for the forward pass, the backward pass and `apply`. It gives the backend's handover."""
-        engine = self._engine
+        engine = self.engine
         averaging.check_may_step(engine)
         self.check(entries := tuple(filter(None, map(engine.store.find, variables))))
         if entries != self._entries:
@@ -139,7 +141,9 @@ class Release:
         self._bytes_per_part = max(turns.BYTES_PER_PART, sum(self._sizes) // _MOST_PARTS)
         self._step = step = _Step()
         is_one_part = sum(self._sizes) <= self._bytes_per_part
-        puts_weights_back = any(entry.is_listed for entry in engine.store.at_average)  # All, with the first part.
+        puts_weights_back = any(
+            entry.is_listed for entry in engine.store.at_average
+        )  # The first part would put back all.
         take = None if is_one_part or puts_weights_back else functools.partial(self._take, step)
         with uninterrupted():
             try:

@@ -45,7 +45,7 @@ def warn_of_idle_options(engine: Engine) -> None:
             "backward pass by default.",
         )
     for entry in engine.store.listed() if is_on("slot_dtype") else ():
-        declared = engine.pipeline.rule_slots.values()  # One that is narrow is no longer as it was declared.
+        declared = engine.pipeline.rule_slots.values()  # A slot that was made narrow differs from its declaration.
         exact = [spec.name for spec in entry.needs.slots if spec in declared and spec.is_like_a_moment]
         if exact and settings.get(entry.group, "slot_dtype") in ("bfloat16", "8bit"):
             engine.warn_once(
@@ -56,7 +56,7 @@ def warn_of_idle_options(engine: Engine) -> None:
 
 
 def batches_seen(engine: Engine) -> int:
-    """`iterations` leaves out those that loss scaling has skipped."""
+    """The number of batches so far, with those that loss scaling has skipped, which `iterations` leaves out."""
     return int(backend.to_numpy(engine.iterations)) + (engine.store.read_tallies()[1] if engine.is_scaled else 0)
 
 

@@ -1,7 +1,6 @@
 """Runs steps: checks a call, and feeds its plan."""
 
 import contextlib
-import contextvars
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from keras_optx import lowering
 from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.engine import averaging, gradients
+from keras_optx.engine import averaging, gradients, training
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.planner import Call, Planner, warn_of_slow_paths
@@ -22,10 +21,10 @@ from keras_optx.step.plan import Action, Plan
 from keras_optx.step.scalars import StepInputs
 from keras_optx.step.tallies import Update, joined, note_update
 
-_noted: contextvars.ContextVar[Any] = contextvars.ContextVar("noted", default=None)
-
 
 class Gathered(NamedTuple):
+    """A call whose gradients have been checked, and summed over the replicas."""
+
     action: Action
     entries: tuple[Entry, ...]
     gradients: list[Any]  # Of those entries that have one.
@@ -33,8 +32,9 @@ class Gathered(NamedTuple):
 
 
 class Stepper:
+    """Runs the steps of one optimizer."""
+
     _by_owner: "weakref.WeakValueDictionary[int, Stepper]" = weakref.WeakValueDictionary()
-    _by_model: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Stepper]]" = weakref.WeakKeyDictionary()
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -46,27 +46,12 @@ class Stepper:
 
     @classmethod
     def all_in(cls, optimizer: Any) -> list["Stepper"]:
-        """Its own, or those within loss scaling or a `MultiOptimizer`."""
+        """The stepper of one of our optimizers, or the steppers within loss scaling or a `MultiOptimizer`."""
         return [stepper for inner in keras_internals.unwrap_all(optimizer) if (stepper := cls._by_owner.get(id(inner)))]
 
     @classmethod
     def any_exists(cls) -> bool:
         return bool(cls._by_owner)
-
-    @classmethod
-    @contextlib.contextmanager
-    def noting(cls, model: object) -> Iterator["weakref.WeakSet[Stepper]"]:
-        """Gives those that step or are traced in this scope, or were in an earlier one of the same model's."""
-        token = _noted.set(steppers := cls._by_model.setdefault(model, weakref.WeakSet()))
-        try:
-            yield steppers
-        finally:
-            _noted.reset(token)
-
-    @classmethod
-    def forget(cls, model: object) -> None:
-        """Those that its earlier scopes have noted."""
-        cls._by_model.pop(model, None)
 
     def variables_for(self, action: Action, variables: Any) -> list[Variable] | None:
         """Checks a call, and gives its variables, or `None` for all that are being trained."""
@@ -84,7 +69,7 @@ class Stepper:
         return None if variables is None else as_list(variables, "trainable_variables")
 
     def entries_of_last_call(self, variables: Sequence[Variable] | None) -> tuple[Entry, ...] | None:
-        """Those of `variables`, if they need no new look."""
+        """The entries of `variables`, if they are known without looking each one up."""
         if variables is None:
             return tuple(self.engine.store.listed())
         last, entries, enrolments = self._last_call
@@ -119,7 +104,6 @@ class Stepper:
             )
         if backend.replica_count() == 1:
             return backend.together(lambda own: then(Gathered(action, entries, own, kinds)), checked)
-        self._check_loss_scaling()
         present = [entry for entry, kind in zip(entries, kinds, strict=True) if kind != gradients.ABSENT]
         apart = {i for i, entry in enumerate(present) if accumulates and entry.accumulates_apart}
 
@@ -181,15 +165,15 @@ class Stepper:
         self.last_order = Order(parts=count, is_released=True)
 
     def _plan_for(self, call: Call, checked: list[Any], inputs: StepInputs) -> tuple[Plan, list[Any]]:
-        """And the gradients, as that plan may be given them."""
+        """Returns a plan for the call, and the gradients in the form that the plan takes."""
         plan = self._planner.plan_for(call)
         while (admitted := plan.admit(checked, inputs)) is None:
             plan = self._planner.plan_for(call._replace(obstacle="the step has a tensor that is not plain memory"))
         return plan, admitted
 
     def _note_call(self) -> None:
-        if (noted := _noted.get()) is not None:
-            noted.add(self)
+        if step := training.model_step():
+            step.engines.add(self.engine)
 
     @contextlib.contextmanager
     def _around(self, plan: Plan) -> Iterator[None]:
@@ -209,7 +193,7 @@ class Stepper:
             backend.when(is_due, lambda: backend.broadcast_variables(variables), variables)
 
     def _record(self, trace: object, plan: Plan) -> None:
-        if trace is backend and (model := self.engine.link.look().model):
+        if trace is backend and (model := self.engine.link.stepping_model()):
             trace = model.train_function or trace
         kinds = {(entry.group, variant.sparse) for entry, variant in plan.members}
         self.engine.traces.record(trace, kinds, frozenset(entry.index for entry, _ in plan.members))
@@ -227,9 +211,3 @@ class Stepper:
             if moves is not None:
                 value = backend.apply("where", moves[i], value, backend.read(variable))
             backend.write(variable, value)
-
-    def _check_loss_scaling(self) -> None:
-        if backend.has_other_workers() and self.engine.link.look().stock_loss_scaling:
-            raise NotImplementedError(
-                "On several workers, loss scaling cannot be around a `MultiOptimizer`. Use one optimizer with `groups`."
-            )

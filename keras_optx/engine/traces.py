@@ -24,12 +24,14 @@ class _Trace:
 
 
 class Traces:
+    """The traced steps of one optimizer that may still be run."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._traces: list[_Trace] = []
 
     def record(self, owner: object, kinds: Iterable[tuple[int, bool]], variables: frozenset[int]) -> None:
-        """`owner` lives as long as the trace does."""
+        """Notes the settings of a step that has just been traced. `owner` lives as long as the trace does."""
         structures = {kind: self._settings.structure(*kind) for kind in kinds}
         dynamic = {group: self._settings.dynamic(group) for group, _ in structures}
         trace = _Trace(weakref.ref(owner), structures, dynamic, variables)

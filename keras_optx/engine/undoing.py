@@ -5,11 +5,9 @@ This file decides what is undone. Each framework has a subclass of `Undoing` tha
 """
 
 import abc
-import contextlib
 import functools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,17 +23,14 @@ from keras_optx.state.store import TALLIES
 SMALL = 1 << 14  # Elements. Up to this size, copying a tensor costs no more than finding out whether it is written.
 _SKIPPED, _IN_A_ROW = TALLIES.index("skipped_steps"), TALLIES.index("skipped_in_a_row")
 
-# For each model in a `fit`, the optimizer of each `Rollback` callback, or `None` if the callback has none.
-_requests: "weakref.WeakKeyDictionary[keras.Model, list[Engine | None]]" = weakref.WeakKeyDictionary()
-
 
 class Terms(NamedTuple):
     """Which batches are undone, beside those that have made a finite value NaN or infinite."""
 
-    guarded: tuple[Engine, ...]  # Those whose steps the guards of these optimizers skip.
-    named: tuple[Engine, ...]  # Those whose steps these optimizers skip for any reason.
+    guarded: tuple[Engine, ...]  # A batch is undone if a guard of one of these skips its step.
+    named: tuple[Engine, ...]  # A batch is undone if one of these skips its step for any reason.
     accumulates: bool  # Whether a step takes several batches.
-    is_counted: bool
+    is_counted: bool  # Whether a `Rollback` callback wants the number of undone batches.
 
     @property
     def need_memory(self) -> bool:
@@ -129,32 +124,24 @@ class Undoing(abc.ABC):
         return dropped, skipped, ended
 
 
-def terms_for(model: keras.Model) -> Terms | None:
-    """`None` if no batch of the model is to be undone."""
-    requests, held = _requests.get(model, []), _optimizers_of(model) if Stepper.any_exists() else []
-    steppers = {optimizer: Stepper.all_in(optimizer) for optimizer in held}
+def optimizers_of_step(model: keras.Model) -> list[keras.optimizers.Optimizer]:
+    """A `train_step` of one's own, such as a GAN's, may use any optimizer that the model holds."""
+    if has_stock_train_step(model) or not Stepper.any_exists():
+        return [] if (compiled := getattr(model, "optimizer", None)) is None else [compiled]
+    return keras_internals.optimizers_in(model)
+
+
+def terms_for(optimizers: Sequence[keras.optimizers.Optimizer], rollbacks: Sequence[Engine | None]) -> Terms | None:
+    """The terms for a step with these optimizers and `Fit.rollbacks`, or `None` if no batch is to be undone."""
+    steppers = {optimizer: Stepper.all_in(optimizer) for optimizer in optimizers}
     engines = dict.fromkeys(stepper.engine for own in steppers.values() for stepper in own)
     guarded = tuple(engine for engine in engines if any(map(guards.may_skip, engine.guards)))
     is_scaled = any(own and isinstance(outer, keras.optimizers.LossScaleOptimizer) for outer, own in steppers.items())
-    if not (guarded or is_scaled or requests):
+    if not (guarded or is_scaled or rollbacks):
         return None
-    named = tuple(filter(None, requests))
+    named = tuple(filter(None, rollbacks))
     accumulates = any(e.micro_batches > 1 or e.settings["manual_accumulation"] for e in (*guarded, *named))
-    return Terms(guarded, named, accumulates, bool(requests))
-
-
-@contextlib.contextmanager
-def requested(model: keras.Model, engine: Engine | None) -> Iterator[None]:
-    """A scope in which the model's bad batches are undone and counted, whichever optimizer it has."""
-    (requests := _requests.setdefault(model, [])).append(engine)
-    try:
-        yield
-    finally:
-        requests.remove(engine)
-
-
-def installed_in(model: keras.Model) -> Undoing | None:
-    return getattr(model.train_function, "undoing", None)
+    return Terms(guarded, named, accumulates, bool(rollbacks))
 
 
 def statistics_of(model: keras.Model) -> list[Variable]:
@@ -170,7 +157,7 @@ def statistics_of(model: keras.Model) -> list[Variable]:
 
 
 def first_values(model: keras.Model) -> dict[int, Callable[[], Tensor]]:
-    """By the variable's `id`, for a model that its first batch has built. Only batch normalization tells them."""
+    """The initial values of batch normalization's statistics, by `id`, for a model that its first batch has built."""
     norms = [layer for layer in keras_internals.all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
     return {
         id(variable): functools.partial(getattr(norm, f"{name}_initializer"), variable.shape, variable.dtype)
@@ -180,23 +167,12 @@ def first_values(model: keras.Model) -> dict[int, Callable[[], Tensor]]:
     }
 
 
-def _optimizers_of(model: keras.Model) -> list[keras.optimizers.Optimizer]:
-    """A `train_step` of one's own, such as a GAN's, may use any optimizer of the model or of a model within it."""
-    held = [getattr(model, "optimizer", None)]
-    if not has_stock_train_step(model):
-        for inner in (layer for layer in keras_internals.all_layers(model) if isinstance(layer, keras.Model)):
-            for value in vars(inner).values():
-                items = value.values() if isinstance(value, dict) else value
-                held += items if isinstance(value, dict | list | tuple) else [value]
-    return [value for value in held if isinstance(value, keras.optimizers.Optimizer)]
-
-
 def has_stock_train_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is keras.Model.train_step
 
 
 def _spoiled(before: Sequence[Tensor], after: Sequence[Tensor]) -> Iterator[Tensor]:
-    """For each type of float, whether a finite number no longer is. A mask may have held infinities all along."""
+    """For each type of float, whether a finite number has become NaN or infinite. A mask may hold infinities."""
     by_type: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for old, new in zip(before, after, strict=True):
         if "float" in (dtype := backend.dtype_of(new)):

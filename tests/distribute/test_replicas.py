@@ -305,14 +305,32 @@ def test_what_would_be_wrong_is_refused(strategy):
         apply(ox.SGD(), [[1]], [variable([0])])
 
 
-def test_a_backup_removes_what_a_killed_one_left(tmp_path):
-    for folder, name in (("unfinished-a1b2c3d4", "epoch-1.weights.h5"), ("unfinished-business", "notes.txt")):
+def test_saving_removes_what_a_killed_process_left(tmp_path):
+    for folder, name in (("unfinished-a1b2c3d4", "own.weights.h5"), ("unfinished-business", "notes.txt")):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / name).touch()
+    (tmp_path / "checkpoint-000005.partial").touch()
     model = small_model()
     model.compile(ox.SGD(), "mse")
-    fit(model, callbacks=[ox.distribute.Backup(tmp_path)])
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch-1.weights.h5", "unfinished-business"]
+    fit(model, 2, callbacks=[ox.distribute.Backup(tmp_path)])
+    ox.distribute.save_weights(model, tmp_path / "own.weights.h5")
+    left = sorted(path.name for path in tmp_path.iterdir() if path.suffix != ".lock")
+    assert left == ["checkpoint-000002.zip", "own.weights.h5", "unfinished-business"]
+
+
+def test_a_backup_resumes_from_a_weights_file_of_an_epoch_and_then_with_more_replicas(strategy, tmp_path):
+    def compiled(seed):
+        (model := small_model(seed)).compile(ox.Adam(0.05), "mse")
+        return model
+
+    fit(straight := compiled(0), 1)
+    straight.save_weights(tmp_path / "epoch-1.weights.h5")
+    fit(straight, 2)
+    assert fit(compiled(5), 2, callbacks=[ox.distribute.Backup(tmp_path)]).epoch == [1]
+    with strategy.scope():
+        resumed = compiled(9)
+    assert fit(resumed, 3, callbacks=[ox.distribute.Backup(tmp_path)]).epoch == [2]
+    assert_close(resumed.weights, helpers.snapshot(straight.weights))
 
 
 @pytest.mark.exhaustive

@@ -214,7 +214,7 @@ def test_it_reads_nothing_from_an_accelerator_and_does_not_grow_with_the_model(m
     def operations(depth):
         model = keras.Sequential([keras.Input((4,)), *(keras.layers.BatchNormalization() for _ in range(depth))])
         model.compile(guarded(gradient_accumulation_steps=2), "mse")
-        protection = TorchUndoing(model, terms_for(model))
+        protection = TorchUndoing(model, terms_for([model.optimizer], ()))
         protection.install(lambda: setattr(model, "train_function", lambda batches: {}))
         model.train_function([None])
         with Operations() as seen:

@@ -126,7 +126,8 @@ def _compiled_train_step(model):
 
     parts = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables, model.metrics_variables
     state = tuple([v.value for v in part] for part in parts)
-    return jax.jit(model.train_step, donate_argnums=0).lower(state, data).compile().as_text()
+    with ox.sparse_gradients(model):
+        return jax.jit(model.train_step, donate_argnums=0).lower(state, data).compile().as_text()
 
 
 @pytest.mark.parametrize(

@@ -86,14 +86,17 @@ def test_a_refusal_unfreezes_nothing(damage):
 
     (model, callback), (twin, waiting) = frozen(), frozen()
     fit(model, 2, callbacks=[callback]), fit(twin)
-    waiting.set_model(twin)
     before, state = twin.optimizer.state_dict(), model.optimizer.state_dict()
     damage(state)
-    with pytest.raises(ValueError, match="saved"):
-        twin.optimizer.load_state_dict(state)
-    assert not twin.layers[0].trainable
-    np.testing.assert_equal(twin.optimizer.state_dict(), before)
-    twin.optimizer.load_state_dict(model.optimizer.state_dict())
+
+    def load(logs):
+        with pytest.raises(ValueError, match="saved"):
+            twin.optimizer.load_state_dict(state)
+        assert not twin.layers[0].trainable
+        np.testing.assert_equal(twin.optimizer.state_dict(), before)
+        twin.optimizer.load_state_dict(model.optimizer.state_dict())
+
+    fit(twin, 0, callbacks=[waiting, keras.callbacks.LambdaCallback(on_train_begin=load)])
     assert twin.layers[0].trainable
     assert updates_of(twin.optimizer) == [3, 3, 6, 6, 6, 6]
 

@@ -1,0 +1,113 @@
+"""What we put around the function that Keras makes of a model's `train_step`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+
+from keras_optx.backends import backend, keras_internals
+from keras_optx.engine import lookups, training
+from keras_optx.engine.exclusive import uninterrupted
+from keras_optx.engine.release import Release
+from keras_optx.engine.undoing import Undoing, optimizers_of_step, terms_for
+
+
+class TrainFunction:
+    """A model's `train_function`. It says which model is training, and leaves the model usable if a step fails.
+
+    Args:
+        releases: One for each of our optimizers that the model was compiled with.
+        undoing: What undoes the bad batches of this function, if anything does.
+        optimizers: The optimizers that the model's `train_step` may use, as far as the model's attributes tell.
+    """
+
+    def __init__(
+        self, model: keras.Model, releases: Sequence[Release], undoing: Undoing | None, optimizers: Sequence[Any]
+    ) -> None:
+        self._model, self._function = model, model.train_function
+        functools.update_wrapper(self, self._function, updated=())
+        self.step, self.undoing, self.optimizers = training.ModelStep(model), undoing, optimizers
+        self._engines = [release.engine for release in releases]
+        self._releases = releases if backend.hands_over_gradients else ()
+        self._weights: list[keras.Variable] = []
+        self._were_trainable: list[bool] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        is_in_fit = training.fit_of(model) is not None
+        if is_in_fit and self._were_trainable != [weight.trainable for weight in self._weights]:
+            for engine in self._engines:  # A callback has frozen or unfrozen a layer.
+                engine.retrace(model)
+            return model.train_function(*args, **kwargs)
+        token = training.current.set(self.step)
+        try:
+            result = self._runner(is_in_fit)(*args, **kwargs)
+        except BaseException as error:
+            backend.mend_after_failed_step(model, error, *args)
+            raise
+        finally:
+            training.current.reset(token)
+        if self._engines and backend.fit_keeps_its_trace and not self._weights:
+            self._weights = model.weights  # Only now, since the step may have frozen some while it was traced.
+            self._were_trainable = [weight.trainable for weight in self._weights]
+        return result
+
+    def _runner(self, is_in_fit: bool) -> Callable[..., Any]:
+        if any(release.is_on for release in self._releases):
+            return self._run_releasing
+        if self._engines and backend.fit_is_stateless and not is_in_fit:
+            return self._run_uninterrupted
+        return self._function
+
+    def _run_releasing(self, batches: Iterable[Any]) -> Any:
+        """Runs each batch in the scopes that free its gradients early."""
+        logs = {}
+        for batch in batches:
+            with contextlib.ExitStack() as stack:
+                for release in self._releases:
+                    if release.is_on:
+                        stack.enter_context(release.in_train_step(self._model))
+                logs = self._function([batch])
+        return logs
+
+    def _run_uninterrupted(self, state: Any, iterator: Any) -> Any:
+        """Runs a stateless step for `train_on_batch`. Ctrl-C waits until the variables have their new values."""
+        with uninterrupted():
+            logs, state = self._function(state, iterator)
+            keras_internals.hand_back(self._model, state)
+        return logs, state
+
+
+def install(
+    model: keras.Model,
+    make: Callable[[], Any],
+    is_forced: bool,
+    releases: Sequence[Release],
+    undoing_class: type[Undoing],
+) -> Any:
+    """Calls `make`, which is Keras's `make_train_function`, and wraps any new function that it gives the model."""
+    ours, fit = installed_in(model), training.fit_of(model)
+    # `train_on_batch` comes here for every batch, which is too often to search the model.
+    optimizers = ours.optimizers if ours and not (fit or is_forced) else optimizers_of_step(model)
+    terms = terms_for(optimizers, fit.rollbacks if fit else ())
+    if ours:
+        ours.optimizers = optimizers
+        if terms != (ours.undoing and ours.undoing.terms):
+            model.train_function = None  # A `Rollback` has come or gone.
+    earlier = model.train_function
+    undoing = undoing_class(model, terms) if terms and (earlier is None or is_forced) else None
+    with backend.preparing_to_train(model, lambda: lookups.tables_to_send_by_rows(model)):
+        result = undoing.install(make) if undoing else make()
+    if model.train_function is not earlier:
+        model.train_function = TrainFunction(model, releases, undoing, optimizers)
+    return result
+
+
+def installed_in(model: keras.Model) -> TrainFunction | None:
+    """The model's `train_function`, if it has one of ours. Other code may have wrapped that in turn."""
+    outermost: Any = getattr(model, "train_function", None)  # A backend that cannot train has none.
+    function = inspect.unwrap(outermost, stop=lambda outer: isinstance(outer, TrainFunction))
+    return function if isinstance(function, TrainFunction) else None
