@@ -1,7 +1,7 @@
 """The core tests of each backend, on the oldest Keras, the newest and one between, with each compiler: `nox`.
 
 `CLANG` names the clang to use, if it is not `clang++`. `nox -s latest` needs Python 3.14, `nox -s arm` checks the
-kernels for Arm alone, and `nox -s windows` runs under Wine.
+kernels for Arm alone, `nox -s windows` runs under Wine, and `nox -s mlx` covers MLX and OpenVINO.
 """
 
 import os
@@ -19,7 +19,7 @@ FOR_TESTS = ["pytest", "pytest-xdist", "scipy", "matplotlib", "tensorboard"]
 TORCH_PEERS = ["prodigyopt", "pytorch_optimizer", "schedulefree"]
 COMPILERS = {"gcc": "g++", "clang": os.environ.get("CLANG", "clang++")}
 CORE = [f"tests/{name}" for name in ("optimizers", "engine", "step", "settings", "saving", "test_guards.py")]
-CORE += ["tests/callbacks"]
+CORE += ["tests/callbacks", "tests/backends"]
 CORE += ["tests/project/test_private_parts.py"]
 CORE += ["tests/lowering", "--ignore=tests/lowering/test_cuda.py", "--ignore=tests/lowering/test_machine_code.py"]
 
@@ -53,6 +53,14 @@ def downstream(session):
         "--editable", WITH_TENSORFLOW, "pytest", "pytest-xdist", "bayesflow", "keras-rs", *FRAMEWORKS["newest"]
     )
     _run(session, [(backend, "gcc", ["tests/downstream"]) for backend in BACKENDS])
+
+
+@nox.session(reuse_venv=True)
+def mlx(session):
+    """Training on MLX, and predicting on OpenVINO and NumPy with what was trained. MLX needs g++ on Linux."""
+    plugins = ["keras-mlx", "mlx", "mlx-cpu; sys_platform == 'linux'", "keras-openvino"]
+    session.install("--editable", ".", "pytest", "pytest-xdist", "scipy", "jax", *plugins)
+    _run(session, [("mlx", "gcc", ["tests/backends", "tests/callbacks", "--ignore=tests/callbacks/test_health.py"])])
 
 
 def _pytest(session):

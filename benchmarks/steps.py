@@ -197,7 +197,9 @@ def keras_step(workload, recipe, library, mode):
         from keras_optx.backends import backend
 
         ids = [backend.constant(batch, "int64") for batch in _id_batches(workload)] if is_sparse else []
-        batches = itertools.cycle([[backend.sparse(i, *gradients, SHAPES[workload][0])] for i in ids] or [gradients])
+        batches = itertools.cycle(
+            [[backend.rows.as_gradient(i, *gradients, SHAPES[workload][0])] for i in ids] or [gradients]
+        )
         return lambda: optimizer.apply(next(batches), variables)
 
     import tensorflow as tf

@@ -32,7 +32,7 @@ with contextlib.suppress(ImportError):  # They work with our optimizers as they 
     from keras.optimizers import MultiOptimizer as MultiOptimizer
     from keras.optimizers import OptimizerMap as OptimizerMap
 
-if _backend.has_strategies:
+if _backend.name == "tensorflow":
     from keras_optx import distribute as distribute
 
 _hooks.install(_frameworks.undoing_class())

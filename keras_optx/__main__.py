@@ -25,9 +25,10 @@ def _on_a_gpu() -> str:
 def _print_facts() -> bool:
     """Returns whether a step would be native."""
     mode, obstacle, _ = lowering.situation()
+    version = getattr(sys.modules.get(backend.name), "__version__", "")
     facts = {
         "keras-optx": keras_optx.__version__,
-        "keras": f"{keras.__version__}, on {backend.name} {sys.modules[backend.name].__version__}",
+        "keras": f"{keras.__version__}, on {backend.name} {version}",
         "mode": mode,
         "cache": str(cache.directory()),
     }

@@ -96,8 +96,8 @@ class _Module:
         self._norm = norm
 
     def assign(self, mean: np.ndarray, variance: np.ndarray, size: float) -> None:
-        backend.fill_buffer(self._norm.running_mean, mean)
-        backend.fill_buffer(self._norm.running_var, variance * size / max(size - 1, 1))
+        backend.modules.fill_buffer(self._norm.running_mean, mean)
+        backend.modules.fill_buffer(self._norm.running_var, variance * size / max(size - 1, 1))
 
     def measuring(self, report: Report) -> contextlib.AbstractContextManager[None]:
         """A scope in which each call normalizes by its own batch, and reports that batch's statistics."""
@@ -161,6 +161,6 @@ def _changing_outputs(function: Callable[..., Any], change: Callable[[Any], Any]
 
     def changed(*args: Any) -> Any:
         result = function(*args)
-        return (change(result[0]), *result[1:]) if backend.fit_is_stateless else change(result)
+        return (change(result[0]), *result[1:]) if backend.trainer.is_stateless else change(result)
 
     return changed

@@ -29,7 +29,7 @@ def install(undoing_class: type[undoing.Undoing]) -> None:
         keras_internals.wrap_trainer(name, _build)
     keras_internals.wrap_loaders(loaders.visit, loaders.load_weights, loaders.load_model, loaders.load_wrapper)
     keras.optimizers.LossScaleOptimizer.__new__ = staticmethod(new_wrapper)
-    if not backend.has_sparse_lookups:
+    if backend.lookups:
         keras_internals.wrap_take(lookups.take)
 
 
@@ -38,7 +38,7 @@ def _compiled(model: keras.Model) -> list[Parts]:
 
 
 def _compile(original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any) -> None:
-    call = _bound(original, self, *args, **kwargs) if backend.has_uncompiled_graphs else None
+    call = _bound(original, self, *args, **kwargs) if backend.trainer.has_uncompiled_graphs else None
     if call and call.arguments.get("jit_compile", "auto") == "auto" and _decomposes(call.arguments.get("optimizer")):
         call.arguments["jit_compile"] = False  # As Keras chooses for a layer that XLA does not suit.
         args, kwargs = call.args[1:], call.kwargs
@@ -76,7 +76,7 @@ def _make_train_function(
         io.before_training()
         if not averaging.is_shown_in_fit(engine):  # Otherwise a callback is having the step traced anew.
             averaging.return_to_training(engine)
-        if backend.fit_is_stateless:
+        if backend.trainer.is_stateless:
             engine.line_up_with(self)
     is_forced = bool(args[0] if args else kwargs.get("force"))
     releases = [release_of(parts.engine.owner) for parts in _compiled(self)]

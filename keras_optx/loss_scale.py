@@ -82,11 +82,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
     def scale_loss(self, loss: Tensor) -> Tensor:
         return keras.ops.multiply(loss, self.dynamic_scale)
 
-    @backend.untraced
+    @backend.tracing.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None) -> None:
         self._run(Action.APPLY, grads, trainable_variables)
 
-    @backend.untraced
+    @backend.tracing.untraced
     def accumulate(self, grads: Sequence[Any], variables: Sequence[Variable] | None = None) -> None:
         """Adds unscaled gradients to the sums that `step` will apply, unless they overflowed."""
         self._run(Action.ACCUMULATE, grads, variables)
@@ -162,11 +162,11 @@ def new_wrapper(cls: Any, inner_optimizer: Any = None, *args: Any, **kwargs: Any
 
 def _check_finite_in_every_replica(wrapper: keras.optimizers.LossScaleOptimizer, grads: Sequence[Any]) -> Tensor:
     """Replaces `check_finite` of Keras's loss scaling around our optimizers, which asks only the first replica."""
-    if backend.has_other_workers() and hasattr(wrapper.inner_optimizer, "optimizers"):
+    if backend.placement.has_other_workers() and hasattr(wrapper.inner_optimizer, "optimizers"):
         raise NotImplementedError(
             "On several workers, loss scaling cannot be around a `MultiOptimizer`. Use one optimizer with `groups`."
         )
-    return backend.in_every_replica(type(wrapper).check_finite(wrapper, grads))
+    return backend.placement.in_every_replica(type(wrapper).check_finite(wrapper, grads))
 
 
 new_wrapper.__signature__ = inspect.signature(keras.optimizers.LossScaleOptimizer.__init__)  # type: ignore[attr-defined]

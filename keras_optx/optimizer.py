@@ -64,8 +64,8 @@ def entries_for(optimizer: "Optimizer", action: Action, given: Any) -> tuple[Ent
     if (entries := stepper.entries_of_last_call(variables)) is not None:
         return entries
     if not optimizer.built or not all(map(engine.store.find, variables)):
-        backend.check_context(engine.iterations, list(filter(backend.is_variable, variables)))
-        backend.once(lambda: optimizer.build(variables))
+        backend.placement.check_context(engine.iterations, list(filter(backend.is_variable, variables)))
+        backend.placement.once(lambda: optimizer.build(variables))
     return stepper.enrol(variables)
 
 
@@ -188,7 +188,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
                 f"Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set. Received: {received}"
             )
         unknown = {key: value for key, value in kwargs.items() if key not in specs}
-        with backend.recurring_names():
+        with backend.placement.recurring_names():
             super().__init__(_keras_rate(settings["learning_rate"]), name=name, **unknown)
 
         self._engine = Engine(self, settings, pipeline, self._variables)
@@ -197,7 +197,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         for group in _checked_list(groups, Group, "groups"):
             self.groups.attach(group, added=False)
         self._engine.refresh()
-        self._checkpointing = backend.checkpointing(self._engine, self._io)
+        self._checkpointing = backend.trainer.checkpointing(self._engine, self._io)
 
     def _owners(self) -> Sequence["Optimizer"]:
         """The optimizer that supplies the rule, and then each wrapper around it, ending with this one."""
@@ -266,7 +266,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
 
     # Steps.
 
-    @backend.untraced
+    @backend.tracing.untraced
     @exclusive
     def build(self, variables: Sequence[Variable]) -> None:
         """Creates the state of those `variables` that have none yet. The rest keep theirs."""
@@ -278,18 +278,18 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
             reports.warn_of_idle_options(engine)
         self._io.after_build([entry for entry in entries if entry.index >= known])
 
-    @backend.untraced
+    @backend.tracing.untraced
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None) -> None:
         """Takes a step. The variables may be any, new or not; they default to all that are being trained."""
         self._run(Action.APPLY, grads, trainable_variables)
 
-    @backend.untraced
+    @backend.tracing.untraced
     def accumulate(self, grads: Sequence[Any], variables: Sequence[Variable] | None = None) -> None:
         """Adds gradients to the sums that `step` will apply."""
         self._release.check((), accumulates=True)
         self._run(Action.ACCUMULATE, grads, variables)
 
-    @backend.untraced
+    @backend.tracing.untraced
     def step(self) -> None:
         """Applies the accumulated sums and clears them. A variable that was given no gradient stays as it is.
 
@@ -308,7 +308,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
         averaging.check_may_step(self._engine)
         self._stepper.gather(Action.STEP, entries, None, self._stepper.run)
 
-    @backend.untraced
+    @backend.tracing.untraced
     def zero_grad(self) -> None:
         """Discards the accumulated sums."""
         if entries := self._stepper.accumulating():
@@ -331,7 +331,7 @@ class Optimizer(UpdateStage, keras.optimizers.Optimizer):
             raise ValueError("`broadcast_variables` needs `variables`, or an optimizer that is built.")
         everything = self._engine.variables_of(self._engine.store.listed())
         chosen = everything if variables is None else checked_variables(as_list(variables, "variables"))
-        backend.once(lambda: backend.broadcast_variables(chosen))
+        backend.placement.once(lambda: backend.placement.broadcast_variables(chosen))
 
     def stateless_apply(
         self, optimizer_variables: Sequence[Tensor], grads: Sequence[Tensor], trainable_variables: Sequence[Tensor]

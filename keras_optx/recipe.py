@@ -89,7 +89,7 @@ def _heads(by_kind: ByKind, multiplier: float) -> list[Group]:
 
 def _from_scratch(model: keras.Model, by_kind: ByKind, updates: int, peak: float | None) -> _Recipe:
     peak = peak or _MUON_RATE * _for_length(updates)
-    is_narrow = backend.has_bfloat16_products() and all(v.dtype != "float64" for v in model.trainable_variables)
+    is_narrow = backend.linalg.has_bfloat16_products() and all(v.dtype != "float64" for v in model.trainable_variables)
     options = {
         "flatten": True,
         "scale_mode": "aspect",

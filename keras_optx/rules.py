@@ -201,7 +201,7 @@ def when(condition: Tensor, function: Callable[[], Sequence[Tensor]], *current: 
             for x, old in zip(new, current, strict=True)
         ]
 
-    return backend.choose(backend.max(condition) > 0, renewed, lambda: list(current))
+    return backend.tracing.choose(backend.max(condition) > 0, renewed, lambda: list(current))
 
 
 def mean(x: Value, axis: int | None = None) -> Value:
@@ -216,7 +216,7 @@ def mean_square(x: Value, axis: int | None = None) -> Value:
 
 
 def _apart_from_factors(x: Value) -> tuple[Value, Operand]:
-    """Takes those that all elements share out of a product, since XLA would store the scaled tensor to reuse it."""
+    """Takes the factors that all elements share out of a product, since XLA would store the scaled tensor."""
     if x.op != "multiply":
         return x, 1.0
     left, right = x.inputs

@@ -16,7 +16,7 @@ def product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool =
     TPUs and recent GPUs round the factors of a float32 product to two or three digits, which is several times as fast.
     They may do so for `@` and with `exact=False`, and otherwise they do not.
     """
-    return (backend.exact_product if exact else backend.product)(a, b, transpose_a, transpose_b)
+    return (backend.linalg.exact_product if exact else backend.linalg.product)(a, b, transpose_a, transpose_b)
 
 
 def symmetric_product(
@@ -48,7 +48,7 @@ def quadratic(x: Tensor, b: Any, c: Any) -> Tensor:
     """
     if _is_worth_halving(x, *x.shape[1:]):
         return b * x + c * symmetric_product(x, x, exact=False)
-    return backend.quadratic(x, b, c)
+    return backend.linalg.quadratic(x, b, c)
 
 
 def norm(x: Tensor) -> Tensor:
@@ -57,27 +57,27 @@ def norm(x: Tensor) -> Tensor:
 
 
 def transposed(x: Tensor) -> Tensor:
-    """Each matrix."""
+    """The transpose of each matrix."""
     return backend.transpose(x, (0, 2, 1))
 
 
 def as_bfloat16(x: Tensor) -> Tensor:
-    """Rounded to that type, in which products are several times as fast on some devices."""
+    """`x` rounded to bfloat16, in which products are several times as fast on some devices."""
     return backend.cast(x, "bfloat16")
 
 
 def cast_like(x: Any, like: Tensor) -> Any:
-    """In the type of `like`. A Python number stays as it is."""
+    """`x` in the type of `like`. A Python number stays as it is."""
     return x if isinstance(x, float) else backend.cast(x, backend.dtype_of(like))
 
 
 def sqrt(x: Tensor) -> Tensor:
-    """Of each element."""
+    """The square root of each element."""
     return backend.apply("sqrt", x)
 
 
 def maximum(a: Tensor, b: Tensor) -> Tensor:
-    """Of each pair of elements."""
+    """The larger of each pair of elements."""
     return backend.apply("maximum", a, b)
 
 
@@ -108,15 +108,15 @@ def eigh(x: Tensor) -> tuple[Tensor, Tensor]:
     They are NaN for a matrix that is not finite.
     """
     spoiled = total(x - x)
-    values, vectors = backend.eigh(where(spoiled, backend.full((), 0, backend.dtype_of(x)), x))
+    values, vectors = backend.linalg.eigh(where(spoiled, backend.full((), 0, backend.dtype_of(x)), x))
     return values[:, None, :] + spoiled, vectors + spoiled
 
 
 def orthonormal(x: Tensor) -> Tensor:
     """The Q of each square matrix's QR decomposition."""
-    return backend.orthonormal(x)
+    return backend.linalg.orthonormal(x)
 
 
 def sorted_along(x: Tensor, keys: Tensor, axis: int) -> Tensor:
     """Each matrix with its rows (1) or columns (2) in the order of its vector of `keys`, from the smallest."""
-    return backend.sorted_along(x, keys, axis)
+    return backend.linalg.sorted_along(x, keys, axis)

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_optx import lowering
 from keras_optx.backends import backend
+from keras_optx.backends.sparse import SPARSE_BACKENDS
 from keras_optx.guards import SkipNonFinite
 from keras_optx.optimizer import Optimizer
 from keras_optx.settings.groups import Group
@@ -101,10 +102,11 @@ class _Trial:
     def check_sparse(self, final: Arrays, tolerance: float) -> None:
         """a sparse gradient does not give what the dense one does"""
         optimizer, variables = self.new()
-        if not optimizer.lazy:
+        if backend.name in SPARSE_BACKENDS and not optimizer.lazy:
             tensors = [(backend.constant(i, "int64"), backend.constant(x, "float32")) for i, x in self._rows]
             steps = [
-                [backend.sparse(*rows, _SHAPES[0]), *g[1:]] for rows, g in zip(tensors, self.gradients, strict=True)
+                [backend.rows.as_gradient(*rows, _SHAPES[0]), *g[1:]]
+                for rows, g in zip(tensors, self.gradients, strict=True)
             ]
             _assert_close(self.run(optimizer, variables, steps), final, tolerance)
 

@@ -52,7 +52,7 @@ def _sampled_out(items):
         if marker or (mode and not item.get_closest_marker("only")):
             case, seen[item.function, mode] = seen[item.function, mode], seen[item.function, mode] + 1
             every = marker.args[0] if marker else 2
-            turn = _TURNS[BACKEND, mode] if mode else int(BACKEND == "jax")
+            turn = _TURNS.get((BACKEND, mode), 0) if mode else int(BACKEND == "jax")
             if (case - turn) % every:
                 yield item
 

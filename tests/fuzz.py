@@ -96,7 +96,7 @@ def run_natively(program, rng):
         gradient = Rows(backend.constant([rng.randrange(rows) for _ in range(rows)], "int64"), gradient)
         visit = rng.choice([lowering.Visit.LISTED, lowering.Visit.PADDED])
 
-    @backend.untraced
+    @backend.tracing.untraced
     def run(chosen):
         runner = chosen.lower(lowering.Job(program, [columns], visit))
         scalars = [backend.constant(rng.random(), "float64") for _ in range(program.scalar_count)]

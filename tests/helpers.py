@@ -18,7 +18,7 @@ from keras_optx.step import phase
 
 BACKEND = keras.config.backend()
 _probe = keras.Variable(0.0).value
-ON_GPU = any(word in str(_probe.device).lower() for word in ("gpu", "cuda"))
+ON_GPU = any(word in str(getattr(_probe, "device", "")).lower() for word in ("gpu", "cuda"))
 ON_EMULATOR = "KERAS_OPTX_TEST_ON_EMULATOR" in os.environ  # For the rehearsal of on_gpu.py.
 ON_CUDA = ON_GPU or ON_EMULATOR
 NATIVE = "native-cuda" if ON_CUDA else "native-cpu"
@@ -26,9 +26,9 @@ LOWERINGS = {
     "tensorflow": {"native": NATIVE, "portable": "xla"},
     "jax": {"native": NATIVE, "portable": "xla"},
     "torch": {"native": NATIVE, "portable": "plain"},
-}[BACKEND]
+}.get(BACKEND, {"portable": "plain"})
 # One for each backend, which is enough where the lowering is not what is tested.
-OWN_LOWERING = ["native" if BACKEND != "torch" or ON_CUDA else "portable"]
+OWN_LOWERING = ["native" if BACKEND in ("tensorflow", "jax") or ON_CUDA else "portable"]
 KERAS_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 ON_WINDOWS = sys.platform == "win32"
 WITH_ZIG = toolchain.find_compiler().is_from_a_wheel
@@ -70,7 +70,7 @@ def tensor(gradient, like):
         return keras.ops.convert_to_tensor(np.asarray(gradient, like.dtype), like.dtype)
     shape, indices = tuple(like.shape), np.asarray(gradient.indices)
     values = tensor(np.reshape(gradient.values, (len(indices), *shape[1:])), like)
-    return backend.sparse(backend.constant(indices, "int64"), values, shape)
+    return backend.rows.as_gradient(backend.constant(indices, "int64"), values, shape)
 
 
 def apply(optimizer, gradients, variables):

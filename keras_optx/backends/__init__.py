@@ -1,12 +1,8 @@
-"""The little that a step needs from TensorFlow, JAX or PyTorch.
-
-`keras.ops` would not do: it narrows float64 on JAX and PyTorch, and its dispatch costs more than a
-small tensor's whole update.
-"""
+"""The interface to Keras's backend. It is built on `keras.ops`, and `frameworks` improves on that where it can."""
 
 from keras_optx.backends.base import Backend
 from keras_optx.backends.types import Copies, Remote, Rows, Tensor, Variable
 
 __all__ = ["Backend", "Copies", "Remote", "Rows", "Tensor", "Variable", "backend"]
 
-backend: Backend  # `frameworks` puts Keras's here.
+backend: Backend  # Importing `frameworks` sets it.

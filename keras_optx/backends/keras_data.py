@@ -46,7 +46,8 @@ class Reader:
         self.was_idle = False  # Whether the last call of the train function was one that had no batch to train on.
         self._is_within_pass = False
         self._last_read: list[Any] = []
-        self._is_stacked = (
+        # Whether one item of the iterator holds all the batches of a call: as a list on MLX, or stacked on JAX.
+        self._is_stacked = backend.name == "mlx" or (
             backend.name == "jax"
             and epochs.steps_per_execution > 1
             and "super_batch" in inspect.signature(epochs.data_adapter.get_jax_iterator).parameters
@@ -94,7 +95,7 @@ class Reader:
         if not hasattr(epochs, "_distributed_dataset") or not getattr(adapter, "_shuffle", False) or counts_epochs:
             return None
         epochs._distributed_dataset = None  # It holds a copy of the arrays.
-        with backend.tracing_with_seed(seed) as seed:
+        with backend.trainer.tracing_with_seed(seed) as seed:
             dataset = adapter.get_tf_dataset()
         epochs._distributed_dataset = epochs._distribute_strategy.experimental_distribute_dataset(dataset)
         return seed
@@ -107,7 +108,7 @@ class Reader:
         """Goes through a finished epoch. A file of 0.2.0 does not have its `extent`."""
         epochs = self._epochs
         length, size = extent or (self.declared_batches_per_epoch or 0, epochs.steps_per_execution)
-        size = epochs.steps_per_execution if backend.name == "jax" else size  # Its iterator may stack that many.
+        size = epochs.steps_per_execution if backend.trainer.is_stateless else size  # Its iterator may stack them.
         # On PyTorch, a short last call runs the data's `on_epoch_end` straight after reading, before `Moment.END`.
         has_short_call = backend.name == "torch" and (epochs.num_batches or 0) % size
         with overriding(epochs, steps_per_execution=size):
@@ -153,7 +154,7 @@ class Reader:
         if read and count % size and (rest := self._without_first(count % size, read)):
             steps = itertools.chain(self._short_call(step, rest), steps)
         # The data may turn out to have no more batches, and then Keras would have no logs for the epoch.
-        if backend.name == "jax":
+        if backend.trainer.is_stateless:
             steps = self._with_a_call(steps, step, logs)
         else:
             self._replace_once(self._model, "_get_metrics_result_or_logs", lambda original, own: original(own or logs))
@@ -165,7 +166,7 @@ class Reader:
         After its first step, `DistributedDataParallel` rearranges the gradients in its buckets. Among three or more
         processes, an element's place there decides in which order its terms are added.
         """
-        if getattr(self._model, "ddp_model", None) is None or backend.process()[1] < 3 or not self._last_read:
+        if getattr(self._model, "ddp_model", None) is None or backend.placement.process()[1] < 3 or not self._last_read:
             return False
         self._model.train()
         self._model.train_function(self._last_read[:1])
@@ -175,7 +176,7 @@ class Reader:
         reach(Moment.START)
         for step in self._epochs._enumerate_iterator():
             if step[0] == 0:
-                if backend.name != "torch":  # There, `fit` reads a batch before the callbacks begin it.
+                if backend.name not in ("torch", "mlx"):  # There, `fit` reads a batch before the callbacks begin it.
                     reach(Moment.FIRST_BATCH)
                 self._is_within_pass = True
             yield step
@@ -197,7 +198,7 @@ class Reader:
         if not self._is_stacked:
             return read[count:]
         (stack,) = read
-        if type(stack).__name__ == "PartialBatchList":  # Batches that Keras could not stack.
+        if backend.name == "mlx" or type(stack).__name__ == "PartialBatchList":  # Batches that are not stacked.
             return [type(stack)(stack[count:])] if len(stack) > count else []
         rest = keras.tree.map_structure(lambda x: x if x is None else x[count:], stack)
         return [rest] if len(next(x for x in keras.tree.flatten(rest) if x is not None)) else []
@@ -208,7 +209,7 @@ class Reader:
             yield (*step[:-1], iter(batches))
 
     def _with_a_call(self, steps: Iterator[_Step], last: _Step, logs: dict[str, Any]) -> Iterator[_Step]:
-        """Gives `steps`, after an idle call if they have no batch, since JAX's `fit` fails on an epoch without one."""
+        """Gives `steps`, after an idle call if they have no batch, since a stateless `fit` fails without a call."""
 
         def train_or_idle(train: Callable[..., Any], state: Any, batches: Iterator[Any]) -> Any:
             try:
@@ -219,7 +220,9 @@ class Reader:
 
         first = next(steps, None)
         self._replace_once(self._model, "train_function", train_or_idle)
-        yield first or (*last[:-1], iter(()))
+        *numbers, batches = first or (*last[:-1], iter(()))
+        # On MLX, `fit` makes a call only once it has read a list of batches, so an empty list has to follow.
+        yield (*numbers, itertools.chain(batches, [[]]) if backend.name == "mlx" else batches)
         was_idle, self.was_idle = self.was_idle, False
         if first and was_idle:
             yield first  # So that Keras, too, sees the data run out.

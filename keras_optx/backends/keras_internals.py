@@ -235,7 +235,8 @@ def maker_of(tensor: keras.KerasTensor) -> tuple[Any, list[keras.KerasTensor]]:
 
 def retrace(model: keras.Model) -> None:
     """Makes `fit`, running or not, trace its step anew."""
-    model._compiled_trainable_state = {layer: layer.trainable for layer in all_layers(model)}
+    # Written past Keras's tracking, which would make it a dict that MLX's trainer cannot flatten.
+    vars(model)["_compiled_trainable_state"] = {layer: layer.trainable for layer in all_layers(model)}
     if model.train_function is not None:
         note_new_variables(model)
         model.make_train_function(force=True)
@@ -251,7 +252,8 @@ def attach_state(model: keras.Model) -> bool:
     """Brings back the variables that `fit` empties on JAX. Returns whether they are there."""
     if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):  # Before Keras 3.16.
         sync()
-    return not (sync and any(is_emptied(v) or v._value.is_deleted() for v in model.trainable_variables))
+    lost = (is_emptied(v) or getattr(v._value, "is_deleted", bool)() for v in model.trainable_variables)
+    return not (sync and any(lost))
 
 
 def hand_back(model: keras.Model, state: Any) -> None:

@@ -10,15 +10,13 @@ import numpy as np
 from keras_optx.backends import keras_internals
 from keras_optx.backends.types import Copies, Rows, Tensor, Variable
 
-# Those that have to go by rows, and those that had better; or `None`, if the model has no optimizer of ours.
-Tables = tuple[list[Variable], list[Variable]] | None
-
 
 class Placement:
-    """The part of a backend that knows where variables are. By default there is one copy of each, in one place."""
+    """Knows where variables are. By default there is one copy of each, in one place."""
 
     slices_slots = False  # Whether each replica gets a slice of every slot, and not some slots whole.
-    updates_rows_of_shards = True
+    updates_rows_of_shards = True  # Whether a variable that is split among devices takes sparse gradients.
+    narrows_initial_values = False  # Whether Keras makes float32 of what a new variable's initializer returns.
 
     def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:
         """Raises if the optimizer that has `own` cannot rightly step `variables` where it is being called."""
@@ -39,7 +37,7 @@ class Placement:
         return False
 
     def copies(self, variable: Variable) -> Sequence[Variable]:
-        """The plain variables that a step here writes for it."""
+        """The plain variables behind `variable` that a step in this process writes."""
         return (variable,)
 
     def site(self, copy: Variable) -> Hashable:
@@ -53,18 +51,27 @@ class Placement:
         """Whether the framework itself averages all of the table's gradient over processes."""
         return False
 
-    def preparing_to_train(self, model: Any, tables: Callable[[], Tables]) -> AbstractContextManager[Any]:
-        """A scope for Keras to make the model's step in. Where processes average gradients, `tables` go by rows."""
+    def beside(
+        self, variable: Variable, to_copy: bool = False, owner: int | None = None
+    ) -> AbstractContextManager[Any]:
+        """A scope whose new variables live where `variable` does, or its copy on the replica `owner`.
+
+        With `to_copy`, their initializer may read `variable`.
+        """
+        return contextlib.nullcontext()
+
+    def recurring_names(self) -> AbstractContextManager[Any]:
+        """A scope in which the framework's names for new variables leave out the optimizer's name, which is unique."""
         return contextlib.nullcontext()
 
     # Sharing out the state.
 
     def shares(self, variable: Variable) -> int:
-        """Among how many replicas its state can be shared out. Raises if they are of a kind that cannot do that."""
+        """The number of replicas that can share the variable's state. Raises if their kind of distribution cannot."""
         return 1
 
     def holds_share(self, owner: int | None) -> bool:
-        """Whether this process has the slots of that replica."""
+        """Whether this process has the slots of the replica `owner`."""
         return True
 
     def whole(self, slot: Variable, shape: tuple[int, ...], owner: int) -> Variable:
@@ -84,15 +91,19 @@ class Placement:
         return keras_internals.layout_like(variable, len(shape))
 
     def has_other_processes(self) -> bool:
-        """Whether a step may have to talk to them itself."""
+        """Whether a step may itself have to exchange values with other processes."""
         return False
 
+    def among_processes(self, lowering: Any) -> Any:
+        """Wraps a `Lowering` so that it makes those exchanges, where `has_other_processes` holds."""
+        raise NotImplementedError
+
     def process(self) -> tuple[int, int]:
-        """The number of this one among those that train together, and their count."""
+        """The index of this process among those that train together, and their count."""
         return 0, 1
 
     def summed_over_processes(self, values: np.ndarray) -> np.ndarray:
-        """Outside a step. All of them have to call it."""
+        """Sums `values` over the processes, outside a step. Every process has to call it."""
         return values
 
     # Stepping together.
@@ -113,7 +124,7 @@ class Placement:
         raise NotImplementedError
 
     def in_every_replica(self, condition: Tensor) -> Tensor:
-        """The same, for code that each replica runs with a condition of its own."""
+        """Whether `condition` holds on all replicas, for code that each replica runs with its own."""
         return condition
 
     def used_rows(self, total: Variable, marks: Variable | None) -> Rows:

@@ -1,15 +1,25 @@
-"""The kinds of value that a step passes around."""
+"""The kinds of value that a step passes around, and the base of a backend's parts."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from keras_optx.backends.base import Backend
 
 Tensor: TypeAlias = Any
 Variable: TypeAlias = Any  # A `keras.Variable` or, on TensorFlow, a `tf.Variable`.
 Function = TypeVar("Function", bound=Callable[..., Any])
 StepFunction: TypeAlias = Callable[[list[Any], list[Tensor]], Any]  # (gradients, scalars)
+
+
+class Part:
+    """A part of a `Backend` that needs its arithmetic."""
+
+    def __init__(self, backend: "Backend") -> None:
+        self.backend = backend
 
 
 class Rows(NamedTuple):
@@ -43,7 +53,7 @@ class Remote:
         raise NotImplementedError
 
     def lowering(self) -> Any:
-        """What runs programs at its site."""
+        """The `Lowering` that runs programs where the variable is held."""
         raise NotImplementedError
 
     def new_slot(self, name: str, shape: Sequence[int], dtype: str, initial: float) -> Variable:
@@ -56,7 +66,7 @@ class Remote:
         raise NotImplementedError
 
     def blocks(self) -> list[range]:
-        """Its rows, in parts that any process has room for."""
+        """The variable's rows, in ranges that any process has room for."""
         rows, *row_shape = self.shape
         most = max(self.BLOCK_BYTES // (math.prod(row_shape) * np.dtype(self.dtype).itemsize), 1)
         return [range(start, min(start + most, rows)) for start in range(0, rows, most)]

@@ -31,7 +31,7 @@ def run(keras_fit: Callable[..., Any], model: keras.Model, call: inspect.BoundAr
     with fit.running(), contextlib.ExitStack() as stack:
         # A stateless step uses up the model's arrays. Ctrl-C would lose the new ones, until Keras has noted them.
         holding = uninterrupted(unless=lambda: keras_internals.has_whole_state(model))
-        signals = stack.enter_context(holding) if ours and backend.fit_is_stateless else None
+        signals = stack.enter_context(holding) if ours and backend.trainer.donates_state else None
         for callback in own_callbacks:
             stack.enter_context(callback.around(fit))
         if own_callbacks or _engines_of(fit):
@@ -111,7 +111,7 @@ class _AfterTheOthers(Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._pass_on_signals()
-        for engine in self._fit.engines if backend.fit_is_stateless else ():
+        for engine in self._fit.engines if backend.trainer.is_stateless else ():
             if not keras_internals.is_emptied(engine.iterations):  # Keras is about to collect the state anew.
                 engine.line_up_with(self._fit.model)
 

@@ -32,7 +32,7 @@ class Folder:
     def __init__(self, path: Path, keep: int, model: keras.Model, is_shared: bool = False) -> None:
         self._path, self._keep, self._model, self._is_shared = path, keep, model, is_shared
         with keras_internals.strategy_scope(model):
-            self._index, self._count = backend.process()
+            self._index, self._count = backend.placement.process()
         self._suffix = "" if is_shared else _suffix_of(self._index)
         self._only_reads = is_shared and self._index > 0
         self._newest = self._failures = 0
@@ -61,7 +61,7 @@ class Folder:
             return [number]
         with keras_internals.strategy_scope(self._model):
             own = np.float32(number) * (np.arange(self._count) == self._index)
-            return list(map(int, backend.summed_over_processes(own)))
+            return list(map(int, backend.placement.summed_over_processes(own)))
 
     def open_newest(self, files: contextlib.ExitStack) -> tuple[Path, Any] | None:
         """The newest file that every process has whole, and its content, which can be read until `files` close."""

@@ -27,7 +27,7 @@ class Generators:
     def states(self) -> States:
         states = {"python": random.getstate(), "numpy": np.random.get_state()}
         if backend.name == "torch":
-            states["torch"] = backend.random_state()
+            states["torch"] = backend.trainer.random_state()
         elif torch := sys.modules.get("torch"):  # A `DataLoader` serves any backend.
             states["torch"] = [torch.get_rng_state().numpy()]
         return states | {"loader": [generator.get_state().numpy() for generator in self.of_loader]}
@@ -54,7 +54,7 @@ class Generators:
         elif name == "numpy":
             np.random.set_state(state)
         elif name == backend.name:
-            backend.set_random_state([np.array(own, np.uint8) for own in state])
+            backend.trainer.set_random_state([np.array(own, np.uint8) for own in state])
         else:
             generators = self.of_loader if name == "loader" else [sys.modules["torch"].default_generator]
             for generator, own in zip(generators, state, strict=False):

@@ -30,7 +30,7 @@ class ModelState:
             "trainable": self._trainable_if_changed(),
             "paths": [variable.path for variable in model.variables],
             "variables": [archive.Finite(v) if v.trainable else v for v in model.variables],
-            "buffers": backend.buffers(model),
+            "buffers": backend.modules.buffers(model),
             "metrics": list(model.metrics_variables),
             "copies_of_variables": _unlike_copies(model.variables),
             "copies_of_metrics": _unlike_copies(model.metrics_variables),
@@ -57,7 +57,9 @@ class ModelState:
         theirs = [_described(path, x) for path, x in zip(saved["paths"], saved["variables"], strict=True)]
         _compare("variable", theirs, [_described(variable.path, variable) for variable in model.variables])
         _compare("layer with weights", [(name, name) for name in saved["layers"]], [(n, n) for n in self._layers()])
-        _compare("buffer", *([_described("", x) for x in own] for own in (saved["buffers"], backend.buffers(model))))
+        _compare(
+            "buffer", *([_described("", x) for x in own] for own in (saved["buffers"], backend.modules.buffers(model)))
+        )
         names = [own["class_name"] for own in saved["optimizers"]], [type(o).__name__ for o in self._optimizers()]
         _compare("optimizer", *([(name, name) for name in own] for own in names))
         self._follow_trainable(saved.get("trainable") or [])
@@ -91,8 +93,8 @@ class ModelState:
     def restore(self, saved: Saved) -> None:
         _assign(self._model.variables, saved["variables"])
         _assign_copies(self._model.variables, saved.get("copies_of_variables", {}))
-        for buffer, value in zip(backend.buffers(self._model), saved["buffers"], strict=True):
-            backend.fill_buffer(buffer, np.asarray(value))
+        for buffer, value in zip(backend.modules.buffers(self._model), saved["buffers"], strict=True):
+            backend.modules.fill_buffer(buffer, np.asarray(value))
         for optimizer, own in self._paired_with(saved):
             if isinstance(optimizer, Optimizer):
                 parts_of(optimizer).io.restore(own["state"], Loading())
@@ -168,7 +170,9 @@ def _assign(variables: Sequence[Variable], values: Sequence[Any]) -> None:
 
 def _unlike_copies(variables: Sequence[Variable]) -> dict[int, list[Variable]]:
     """By position, the replicas' copies of each variable that differs between them, as statistics and metrics do."""
-    untrained = {i: list(backend.copies(variable)) for i, variable in enumerate(variables) if not variable.trainable}
+    untrained = {
+        i: list(backend.placement.copies(variable)) for i, variable in enumerate(variables) if not variable.trainable
+    }
     return {
         position: copies
         for position, copies in untrained.items()
@@ -179,5 +183,5 @@ def _unlike_copies(variables: Sequence[Variable]) -> dict[int, list[Variable]]:
 def _assign_copies(variables: Sequence[Variable], saved: Mapping[int, Sequence[Any]]) -> None:
     """With another number of replicas, each keeps the variable's one saved value."""
     for position, values in saved.items():
-        if len(copies := backend.copies(variables[position])) == len(values):
+        if len(copies := backend.placement.copies(variables[position])) == len(values):
             _assign(copies, values)

@@ -39,6 +39,8 @@ def _is_tensor(value: Any) -> bool:
             return not value.is_meta and str(value.layout) == "torch.strided"
         case "jax", "ArrayImpl":
             return not value.is_deleted()
+        case "mlx", "array":
+            return backend.tracing.current_trace([value]) is None
     return type(value).__name__ == "EagerTensor"
 
 

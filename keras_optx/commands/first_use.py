@@ -52,7 +52,7 @@ def _movements(case: _Case) -> tuple[list[np.ndarray], str | None]:
         if len(shape) < 2:
             return normal(shape, variable.dtype)
         indices = backend.constant(random.zipf(1.5, 200) % shape[0], "int64")
-        return backend.sparse(indices, normal((200, shape[1]), variable.dtype), shape)
+        return backend.rows.as_gradient(indices, normal((200, shape[1]), variable.dtype), shape)
 
     variables = [keras.Variable("zeros", shape, dtype) for shape, dtype in zip(_SHAPES, case.dtypes, strict=True)]
     lazy = keras_optx.Group(variables[-1:], lazy=True, **case.of_lazy_table)

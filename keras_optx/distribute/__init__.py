@@ -2,7 +2,7 @@
 
 from keras_optx.backends import backend
 
-if not backend.has_strategies:
+if backend.name != "tensorflow":
     raise ImportError("`keras_optx.distribute` needs the TensorFlow backend. On JAX, use `keras.distribution`.")
 
 from keras_optx.distribute.backup import Backup, save_weights

@@ -34,7 +34,7 @@ def averages(store: Store) -> list[Variable]:
             f"`SwapEMAWeights` would round the average of '{narrow.name}' to {narrow.dtype} on every swap. Use "
             "`keras_optx.callbacks.UseAverage`."
         )
-    if any(entry.owner is not None and backend.is_mirrored(entry.variable) for entry in entries):
+    if any(entry.owner is not None and backend.placement.is_mirrored(entry.variable) for entry in entries):
         raise NotImplementedError(
             "`SwapEMAWeights` takes it that every replica has the average, and under `shard_state=True` only one has. "
             "Use `keras_optx.callbacks.UseAverage`."
@@ -125,7 +125,10 @@ def _check_may_go_on_from_average(engine: Engine, due: Mapping[Entry, Aside]) ->
     keeper = _keeper(engine)
     if keeper is None or keeper.ends_at_average or engine.link.fit:
         return
-    with keras.StatelessScope(), backend.eagerly():  # A new scope shows the values that the variables really hold.
+    with (
+        keras.StatelessScope(),
+        backend.tracing.eagerly(),
+    ):  # A new scope shows the values that the variables really hold.
         entries = (entry for entry, aside in due.items() if aside.value is not None)
         if any(keras_internals.is_emptied(e.variable) or _shows_average(engine.store, e) for e in entries):
             raise RuntimeError(

@@ -54,20 +54,20 @@ class Breakdown:
         return members
 
     def _weight_norms(self, entries: Sequence[Entry]) -> list[float]:
-        """They are measured on request, since a step visits only some rows of a table."""
+        """Measures the norms of the weights now. A step could not, since it visits only some rows of a table."""
         here = [entry for entry in entries if not isinstance(entry.variable, Remote)]
         if here != self._measure[0]:
-            self._measure = here, backend.traced(functools.partial(_norms_of, here), [e.variable for e in here])
+            self._measure = here, backend.tracing.traced(functools.partial(_norms_of, here), [e.variable for e in here])
         found = dict(zip(here, backend.on_host(self._measure[1]()).tolist(), strict=True)) if here else {}
         return [
             found[e] if e in found else math.hypot(*map(np.linalg.norm, blocks.pieces(e.variable))) for e in entries
         ]
 
 
-@backend.untraced
+@backend.tracing.untraced
 def _norms_of(entries: Sequence[Entry]) -> Tensor:
     def as_real(entry: Entry) -> Tensor:
-        x = backend.unsplit(backend.read(entry.variable))
+        x = backend.placement.unsplit(backend.read(entry.variable))
         return backend.as_pairs(x) if entry.is_complex else backend.cast(x, entry.arithmetic_dtype)
 
     squares = [backend.cast(backend.sum_of_squares(as_real(entry), None), backend.scalar_dtype) for entry in entries]

@@ -14,7 +14,7 @@ ABSENT, DENSE, SPARSE, HALF = range(4)  # The last is dense, and in the variable
 def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tuple[int, ...]]:
     """The gradients that are not `None`, in standard form, and the kind of each variable's."""
     check_count(given, entries)
-    if backend.forms_of(given) == [entry.usual_gradient for entry in entries]:
+    if backend.gradients.forms_of(given) == [entry.usual_gradient for entry in entries]:
         return list(given), (DENSE,) * len(entries)
     gradients, kinds = [], []
     for gradient, entry in zip(given, entries, strict=True):
@@ -23,20 +23,26 @@ def check(given: Sequence[Any], entries: Sequence[Entry]) -> tuple[list[Any], tu
             continue
         dtype = entry.arithmetic_dtype
         # Sums, over replicas or over duplicate rows, are taken at full precision.
-        is_half = dtype != entry.dtype and backend.is_dense(gradient, entry.dtype) and backend.replica_count() == 1
+        is_half = (
+            dtype != entry.dtype
+            and backend.gradients.is_dense(gradient, entry.dtype)
+            and backend.placement.replica_count() == 1
+        )
         try:
             if entry.is_complex:
                 gradient = _as_pairs(gradient, entry)
             else:
-                gradient = backend.gradient(gradient, entry.shape, entry.dtype if is_half else dtype, entry.name)
+                gradient = backend.gradients.standardized(
+                    gradient, entry.shape, entry.dtype if is_half else dtype, entry.name
+                )
         except (TypeError, ValueError) as error:
             raise ValueError(f"The gradient of variable '{entry.name}' is not a tensor for it: {error}") from error
         if type(gradient) is Rows:
             _check_rows(gradient, entry)
-            gradient = backend.dense(gradient, entry.shape) if entry.obstacle_to_rows() else gradient
-        elif backend.shape_of(gradient) != entry.shape:
+            gradient = backend.rows.dense(gradient, entry.shape) if entry.obstacle_to_rows() else gradient
+        elif backend.gradients.shape_of(gradient) != entry.shape:
             raise ValueError(
-                f"The gradient of variable '{entry.name}' has shape {backend.shape_of(gradient)}, "
+                f"The gradient of variable '{entry.name}' has shape {backend.gradients.shape_of(gradient)}, "
                 f"but the variable has shape {entry.shape}."
             )
         gradients.append(gradient)
@@ -61,7 +67,7 @@ def warn_of_absent(entries: Sequence[Entry]) -> None:
 def with_stand_ins(
     gradients: Sequence[Any], kinds: Sequence[int], entries: Sequence[Entry]
 ) -> tuple[list[Any], tuple[int, ...], Tensor]:
-    """Puts the variable itself where its gradient is `None`, and marks those, so that one plan serves every pattern.
+    """Has each variable stand in for a gradient that is `None`, and marks it, so that one plan serves all patterns.
 
     A table stays out, since a dense stand-in would cost a pass over it.
     """
@@ -76,14 +82,14 @@ def with_stand_ins(
 
 
 def _as_pairs(given: Any, entry: Entry) -> Any:
-    gradient = backend.gradient(given, entry.shape[:-1], backend.dtype_of(entry.variable), entry.name)
+    gradient = backend.gradients.standardized(given, entry.shape[:-1], backend.dtype_of(entry.variable), entry.name)
     if type(gradient) is Rows:
         return Rows(gradient.indices, backend.as_pairs(gradient.values))
     return backend.as_pairs(gradient)
 
 
 def _check_rows(gradient: Rows, entry: Entry) -> None:
-    indices, values = backend.shape_of(gradient.indices), backend.shape_of(gradient.values)
+    indices, values = backend.gradients.shape_of(gradient.indices), backend.gradients.shape_of(gradient.values)
     fits = len(indices) == 1 and len(values) == len(entry.shape) > 0 and values[1:] == entry.shape[1:]
     if not fits or (indices[0] != values[0] and None not in (indices[0], values[0])):
         raise ValueError(

@@ -20,7 +20,7 @@ _NAMES_SHOWN = 4
 
 def check(engine: Engine, steps_ahead: int = 0) -> None:
     """Warns if the run has stopped learning. `steps_ahead` is the number of batches that are known to follow."""
-    if backend.current_trace([engine.iterations.value]) is None:
+    if backend.tracing.current_trace([engine.iterations.value]) is None:
         _check_skips(engine)
         _check_loss_scale(engine)
         _check_schedule(engine, steps_ahead)

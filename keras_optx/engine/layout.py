@@ -52,7 +52,7 @@ class Layout:
         wider = variant.with_options(slot_dtype="bfloat16")
         needs = self._formulas.needs(wider)
         by_rows = entry.blocks_by_rows(variant.option("lazy") or needs.works_by_rows)
-        is_joined = not backend.updates_rows_of_shards and max(entry.shards, default=1) > 1
+        is_joined = not backend.placement.updates_rows_of_shards and max(entry.shards, default=1) > 1
         if by_rows is None or (is_joined and (needs.works_by_rows or not needs.is_elementwise)):
             return wider
         return dataclasses.replace(variant, blocks_by_rows=by_rows)

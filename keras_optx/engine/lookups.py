@@ -13,7 +13,7 @@ from typing import Any
 import keras
 
 from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.backends.placement import Tables
+from keras_optx.backends.trainer import Tables
 from keras_optx.engine import training
 from keras_optx.engine.stepper import Stepper
 
@@ -39,10 +39,10 @@ def sparse_gradients(model: keras.Layer) -> Iterator[None]:
 
 def take(original: Callable[..., Tensor], x: Any, indices: Any, axis: int | None = None) -> Tensor:
     is_table = isinstance(x, keras.Variable) and x.trainable and len(x.shape) == 2 and axis in (0, -2)
-    if is_table and backend.shows_lookups():
+    if is_table and backend.lookups and backend.lookups.are_visible():
         is_asked_for = id(x) in _asked_for.get()
-        if (_is_wanted_in_training(x) or is_asked_for) and backend.can_look_up(x):
-            return backend.look_up(x, indices, is_asked_for)
+        if (_is_wanted_in_training(x) or is_asked_for) and backend.lookups.can_look_up(x):
+            return backend.lookups.look_up(x, indices, is_asked_for)
     return original(x, indices, axis)
 
 
@@ -53,7 +53,7 @@ def _is_wanted_in_training(table: Variable) -> bool:
     compiled, obstacle = model.optimizer, None
     if compiled is not keras_internals.unwrap(compiled) is not stepper.engine.owner:
         obstacle = "a `MultiOptimizer` has it, under loss scaling"
-    elif backend.averages_densely(model, table):
+    elif backend.placement.averages_densely(model, table):
         obstacle = "`DistributedDataParallel` averages all of it"
     stepper.engine.lookups[id(table)] = obstacle
     return obstacle is None

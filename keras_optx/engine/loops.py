@@ -33,7 +33,7 @@ def minimize(
         raise TypeError(f"Argument `loss_fn` must be a function that returns the loss. Received: {loss_fn!r}")
     if variables is not None:
         variables = as_list(variables, "variables")
-    elif not backend.finds_variables:
+    elif not backend.gradients.finds_variables:
         variables = engine.listed_variables() if engine.owner.built else engine.link.bound_variables()
         if variables is None:
             raise ValueError(
@@ -41,7 +41,7 @@ def minimize(
             )
     if release.is_on and variables:
         return release.minimize(optimizer, loss_fn, variables)
-    loss, gradients, variables = backend.differentiate(loss_fn, variables, optimizer.scale_loss)
+    loss, gradients, variables = backend.gradients.differentiate(loss_fn, variables, optimizer.scale_loss)
     if not variables:
         raise ValueError("`loss_fn` uses no trainable variable.")
     optimizer.apply(gradients, variables)
@@ -51,7 +51,7 @@ def minimize(
 def stateless_apply(
     optimizer: Stepping, engine: Engine, state: Sequence[Tensor], gradients: Sequence[Tensor], values: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    if not backend.has_stateless_apply:
+    if backend.name == "tensorflow":
         raise ValueError("stateless_apply is not supported with the TensorFlow backend, as in Keras.")
     if not engine.owner.built:
         raise ValueError("To call `stateless_apply`, the optimizer must be built: call `optimizer.build(variables)`.")
@@ -68,6 +68,6 @@ def stateless_apply(
             table = engine.store.table
             table.assign(unless_zeros(table.value, backend.constant(engine.table.values, table.dtype)))
         elif type(model).train_step is keras.Model.train_step:
-            gradients = list(map(backend.downhill, gradients))
+            gradients = list(map(backend.gradients.downhill, gradients))
         optimizer.apply(gradients, variables)
         return [variable.value for variable in variables], [counters.current_value(variable) for variable in own]

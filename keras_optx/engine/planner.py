@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from keras_optx import lowering
-from keras_optx.backends import backend
+from keras_optx.backends import backend, sparse
 from keras_optx.engine import gradients
 from keras_optx.engine.engine import Engine
 from keras_optx.settings import DEFAULT
@@ -58,7 +58,7 @@ class Planner:
             self._by_call, self._revision = _Recent(), engine.revision
         if self._dropped_slots != engine.roster.dropped_slots:  # The plans would keep them in memory.
             self._by_content, self._dropped_slots = _Recent(), engine.roster.dropped_slots
-        setting = (lowering.situation(), *map(id, backend.copies(engine.iterations)))
+        setting = (lowering.situation(), *map(id, backend.placement.copies(engine.iterations)))
         others = len(store.entries) if engine.micro_batches > 1 else None
         return self._by_call.get((call, setting, others), lambda: self._plan(call, setting), self._room())
 
@@ -67,7 +67,7 @@ class Planner:
 
     def _plan(self, call: Call, setting: Hashable) -> Plan:
         engine, variant, action = self._engine, self._engine.roster.variant, call.action
-        backend.check_context(engine.iterations, [entry.variable for entry in call.entries])
+        backend.placement.check_context(engine.iterations, [entry.variable for entry in call.entries])
         members = [
             Member(entry, variant(entry, kind == gradients.SPARSE, kind == gradients.HALF, call.has_stand_ins))
             for entry, kind in zip(call.entries, call.kinds, strict=True)
@@ -125,15 +125,17 @@ def warn_of_slow_paths(engine: Engine, entries: Sequence[Entry], kinds: Sequence
 
 
 def _why_dense(engine: Engine, entry: Entry) -> str:
+    if backend.name not in sparse.SPARSE_BACKENDS:
+        return sparse.NO_SPARSE_GRADIENTS
     if obstacle := entry.obstacle_to_rows():
         return obstacle
     if getattr(entry.variable, "regularizer", None):
         return "it has a regularizer; use `l2` or `weight_decay` instead"
     if obstacle := engine.lookups.get(id(entry.variable)):
         return obstacle
-    if backend.has_sparse_lookups or id(entry.variable) in engine.lookups:
+    if not backend.lookups or id(entry.variable) in engine.lookups:
         others = ", or it is looked up under `vmap`, `remat` or `scan`, or other code uses its gradient first"
-        return f"it has a dense use, as tied weights have{'' if backend.has_sparse_lookups else others}"
+        return f"it has a dense use, as tied weights have{others if backend.lookups else ''}"
     return (
         "no lookup of it with `keras.ops.take` was seen. A loop of your own needs "
         "`keras_optx.sparse_gradients(model)`. On PyTorch, `torch.nn.Embedding` needs `sparse=True`, and "

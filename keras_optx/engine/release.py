@@ -54,7 +54,7 @@ class Release:
 
     @property
     def is_on(self) -> bool:
-        return self.engine.settings["release_gradients"] and backend.hands_over_gradients
+        return self.engine.settings["release_gradients"] and backend.gradients.are_handed_over
 
     @property
     def has_begun(self) -> bool:
@@ -127,7 +127,7 @@ class Release:
                 "without `jit_compile=True`.",
             )
             self._stepper.gather(Action.APPLY, entries, given, self._stepper.run)
-        backend.drop_gradients([entry.variable for entry in entries])
+        backend.gradients.drop([entry.variable for entry in entries])
 
     @contextlib.contextmanager
     def _stepping(self, variables: Sequence[Variable]) -> Iterator[Any]:
@@ -147,7 +147,7 @@ class Release:
         take = None if is_one_part or puts_weights_back else functools.partial(self._take, step)
         with uninterrupted():
             try:
-                with backend.handing_over_gradients([entry.variable for entry in entries], take) as handover:
+                with backend.gradients.handing_over([entry.variable for entry in entries], take) as handover:
                     yield handover
             finally:
                 self._close()
@@ -159,7 +159,7 @@ class Release:
         if step.queued_bytes >= self._bytes_per_part:
             self._run_queue(step)
 
-    @backend.untraced
+    @backend.tracing.untraced
     def _run_queue(self, step: _Step) -> None:
         def run(gathered: Gathered) -> None:
             if step.schedules is None:
@@ -182,7 +182,7 @@ class Release:
         finally:
             self._close()
 
-    @backend.untraced
+    @backend.tracing.untraced
     def _close(self) -> None:
         """A step that has moved any variable counts, even if it was cut short."""
         step, self._step = self._step, None

@@ -38,7 +38,7 @@ def warn_of_idle_options(engine: Engine) -> None:
     for name, spec in settings.specs.items():
         if spec.needs and is_on(name) and not any(is_on(other) for other in spec.needs if other in settings.specs):
             engine.warn_once(name, f"Argument `{name}` has no effect without `{spec.needs[0]}`.")
-    if settings["release_gradients"] and not backend.hands_over_gradients:
+    if settings["release_gradients"] and not backend.gradients.are_handed_over:
         engine.warn_once(
             "release_gradients",
             f"Argument `release_gradients` has no effect on {backend.name}, where a compiled step runs inside the "
@@ -63,7 +63,7 @@ def batches_seen(engine: Engine) -> int:
 def has_ended_by(engine: Engine, step: int) -> bool:
     """Whether every learning rate follows a schedule that is over."""
     settings, groups = engine.settings, range(len(engine.settings.groups))
-    with backend.eagerly():
+    with backend.tracing.eagerly():
         return step > 0 and all(schedules.is_over(settings.get(group, "learning_rate"), step) for group in groups)
 
 

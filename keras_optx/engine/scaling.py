@@ -22,7 +22,7 @@ _SMALLEST_SCALE = 2.0**-120  # At 0, unscaling would turn every gradient into Na
 
 
 def are_finite(gradients: Sequence[Any]) -> Tensor:
-    """A vector, with an entry for each."""
+    """A vector that says for each gradient whether all of it is finite."""
     values = [g.values if isinstance(g, Rows) or hasattr(g, "dense_shape") else g for g in gradients if g is not None]
     return backend.stack([keras.ops.all(backend.functions["isfinite"](x)) for x in values])
 
@@ -38,16 +38,16 @@ def _note_variables(engine: Engine, gathered: Gathered) -> None:
 def run_if_finite(wrapper: Wrapper, stepper: Stepper, gathered: Gathered) -> None:
     if isinstance(gathered.gradients[0], Copies):
         each = itertools.zip_longest(*gathered.gradients)  # A variable that is held once has one copy.
-        finite = backend.on_all_replicas(Copies(map(wrapper.check_finite, each)))
+        finite = backend.placement.on_all_replicas(Copies(map(wrapper.check_finite, each)))
     else:
         finite = wrapper.check_finite(gathered.gradients)
     engine, scale = stepper.engine, backend.read(wrapper.dynamic_scale)
     unscale = 1 / backend.cast(scale, backend.scalar_dtype)
     touched = engine.variables_of([*gathered.entries, *engine.store.listed()])
-    backend.when(finite, lambda: stepper.run(gathered, unscale), touched)
+    backend.tracing.when(finite, lambda: stepper.run(gathered, unscale), touched)
     note_overflow(engine.store, finite)
     if NON_FINITE[0] in engine.store.counters_in_use:
-        backend.when(~finite, lambda: _note_variables(engine, gathered), engine.variables_of([]))
+        backend.tracing.when(~finite, lambda: _note_variables(engine, gathered), engine.variables_of([]))
 
     where, steps = backend.functions["where"], backend.read(wrapper.step_counter) + 1
     grows = steps >= wrapper.dynamic_growth_steps

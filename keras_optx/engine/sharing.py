@@ -8,8 +8,8 @@ from keras_optx.state.entry import Entry, Needs
 
 
 def share_out(newcomers: Sequence[Entry], needs: Sequence[Needs], everyone: Iterable[Entry]) -> None:
-    """The largest go first, each to the replica that has least. So none has more than its share and one variable."""
-    counts = [backend.shares(entry.variable) for entry in newcomers]
+    """Gives each new variable an owner: the largest first, each to the replica that holds the least state."""
+    counts = [backend.placement.shares(entry.variable) for entry in newcomers]
     loads = [0] * max(counts, default=1)
     for entry in everyone:
         if entry.owner is not None:
@@ -17,11 +17,11 @@ def share_out(newcomers: Sequence[Entry], needs: Sequence[Needs], everyone: Iter
     sizes = {entry: _load(entry, own) for entry, own, count in zip(newcomers, needs, counts, strict=True) if count > 1}
     for entry in sorted(sizes, key=sizes.__getitem__, reverse=True):
         entry.is_shared_out = True
-        if not backend.slices_slots:
+        if not backend.placement.slices_slots:
             entry.owner = loads.index(min(loads))
             loads[entry.owner] += sizes[entry]
 
 
 def _load(entry: Entry, needs: Needs) -> int:
-    """Its bytes of state. One without any still takes its share of the work."""
+    """The bytes of a variable's state. A variable without state counts by its size, since it still takes work."""
     return sum(spec.bytes_for(entry.shape, entry.dtype) for spec in needs.slots) or math.prod(entry.shape)

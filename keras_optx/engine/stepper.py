@@ -65,7 +65,7 @@ class Stepper:
                 "Call `optimizer.build(variables)` or `optimizer.bind(model)` first."
             )
         if action is Action.ACCUMULATE and not engine.settings["manual_accumulation"]:
-            backend.once(lambda: engine.change({(DEFAULT, "manual_accumulation"): True}))
+            backend.placement.once(lambda: engine.change({(DEFAULT, "manual_accumulation"): True}))
         return None if variables is None else as_list(variables, "trainable_variables")
 
     def entries_of_last_call(self, variables: Sequence[Variable] | None) -> tuple[Entry, ...] | None:
@@ -92,26 +92,26 @@ class Stepper:
 
         They are summed over the replicas, but for those that each replica is to accumulate by itself.
         """
-        backend.check_context(self.engine.iterations, [entries[0].variable])
+        backend.placement.check_context(self.engine.iterations, [entries[0].variable])
         if self.engine.store.at_average and action is not Action.ZERO_GRAD:
-            backend.once(lambda: averaging.return_to_training(self.engine))
+            backend.placement.once(lambda: averaging.return_to_training(self.engine))
         checked, kinds = ([], (gradients.DENSE,) * len(entries)) if given is None else gradients.check(given, entries)
         accumulates = action is not Action.APPLY or self.engine.micro_batches > 1
-        if accumulates and backend.is_asynchronous():
+        if accumulates and backend.placement.is_asynchronous():
             raise NotImplementedError(
                 "Gradients cannot be accumulated under `ParameterServerStrategy`: workers would add to the sums "
                 "while others apply them. Add up the gradients of several batches in the step, and apply them once."
             )
-        if backend.replica_count() == 1:
-            return backend.together(lambda own: then(Gathered(action, entries, own, kinds)), checked)
+        if backend.placement.replica_count() == 1:
+            return backend.placement.together(lambda own: then(Gathered(action, entries, own, kinds)), checked)
         present = [entry for entry, kind in zip(entries, kinds, strict=True) if kind != gradients.ABSENT]
         apart = {i for i, entry in enumerate(present) if accumulates and entry.accumulates_apart}
 
         def sum_and_go_on(each: list[Any]) -> None:
-            totals = backend.summed(each, [entry.weight for entry in present[: len(each)]], but=apart)
+            totals = backend.placement.summed(each, [entry.weight for entry in present[: len(each)]], but=apart)
             then(Gathered(action, entries, totals, kinds))
 
-        backend.together(sum_and_go_on, checked)
+        backend.placement.together(sum_and_go_on, checked)
 
     def scheduled(self) -> list[Tensor]:
         return [hyperparameters.evaluate(value, self.engine.iterations) for value in self.engine.schedules.values]
@@ -120,7 +120,7 @@ class Stepper:
     def run(self, gathered: Gathered, unscale: Tensor = None) -> None:
         engine, (action, entries, checked, kinds) = self.engine, gathered
         scheduled = self.scheduled()
-        trace = backend.current_trace([engine.iterations.value, *checked[:1]])
+        trace = backend.tracing.current_trace([engine.iterations.value, *checked[:1]])
         has_stand_ins = gradients.ABSENT in kinds and trace is None and lowering.compiles_each_plan()
         absent = None
         if has_stand_ins:
@@ -142,7 +142,7 @@ class Stepper:
             if checked:
                 self.last_order = plan.order
                 # Outside XLA, the portable step is a program of its own.
-                plan.order.is_apart = trace is None or not (plan.lowering.is_native or backend.in_xla())
+                plan.order.is_apart = trace is None or not (plan.lowering.is_native or backend.tracing.in_xla())
 
     def run_part(self, gathered: Gathered, scheduled: Sequence[Tensor]) -> list[Update]:
         """Moves some of a step's variables. `end_parts` has to follow."""
@@ -187,10 +187,10 @@ class Stepper:
         self._constrain(constrained, counts)
 
     def _broadcast_if_due(self, period: int, entries: Sequence[Entry]) -> None:
-        if backend.replica_count() > 1:
+        if backend.placement.replica_count() > 1:
             variables = self.engine.variables_of(entries)
             is_due = backend.read(self.engine.iterations) % (period * self.engine.micro_batches) == 0
-            backend.when(is_due, lambda: backend.broadcast_variables(variables), variables)
+            backend.tracing.when(is_due, lambda: backend.placement.broadcast_variables(variables), variables)
 
     def _record(self, trace: object, plan: Plan) -> None:
         if trace is backend and (model := self.engine.link.stepping_model()):
@@ -207,7 +207,7 @@ class Stepper:
         for i, entry in enumerate(entries):
             variable: Variable = entry.variable
             shape, dtype = tuple(variable.shape), backend.dtype_of(variable)
-            value = backend.gradient(variable.constraint(variable), shape, dtype, entry.name)
+            value = backend.gradients.standardized(variable.constraint(variable), shape, dtype, entry.name)
             if moves is not None:
                 value = backend.apply("where", moves[i], value, backend.read(variable))
             backend.write(variable, value)

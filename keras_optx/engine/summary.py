@@ -72,7 +72,7 @@ def _rules(engine: Engine, entries: Sequence[Entry], width: int) -> list[rich.ta
 
 
 def _wrapped(path: str, width: int) -> str:
-    """Broken only after a slash or, where a name is too long for that, an underscore."""
+    """Breaks a path into lines, after a slash or, where a name is too long for that, an underscore."""
     lines = [""]
     for name in re.split("(?<=/)", path):
         for part in re.split("(?<=_)", name) if len(name) > width else [name]:
@@ -119,7 +119,7 @@ def _largest_share(entries: Sequence[Entry]) -> int:
     by_owner: collections.Counter[int | None] = collections.Counter()
     for entry in entries:
         for spec in entry.needs.slots:
-            slices = math.prod(backend.shards_of(entry.slots[spec]))
+            slices = math.prod(backend.placement.shards_of(entry.slots[spec]))
             by_owner[entry.owner] += spec.bytes_for(entry.shape, entry.dtype) // slices
     return by_owner.pop(None, 0) + max(by_owner.values(), default=0)
 

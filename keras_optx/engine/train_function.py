@@ -31,7 +31,7 @@ class TrainFunction:
         functools.update_wrapper(self, self._function, updated=())
         self.step, self.undoing, self.optimizers = training.ModelStep(model), undoing, optimizers
         self._engines = [release.engine for release in releases]
-        self._releases = releases if backend.hands_over_gradients else ()
+        self._releases = releases if backend.gradients.are_handed_over else ()
         self._weights: list[keras.Variable] = []
         self._were_trainable: list[bool] = []
 
@@ -46,11 +46,11 @@ class TrainFunction:
         try:
             result = self._runner(is_in_fit)(*args, **kwargs)
         except BaseException as error:
-            backend.mend_after_failed_step(model, error, *args)
+            backend.trainer.mend_after_failed_step(model, error, *args)
             raise
         finally:
             training.current.reset(token)
-        if self._engines and backend.fit_keeps_its_trace and not self._weights:
+        if self._engines and backend.trainer.keeps_its_trace and not self._weights:
             self._weights = model.weights  # Only now, since the step may have frozen some while it was traced.
             self._were_trainable = [weight.trainable for weight in self._weights]
         return result
@@ -58,7 +58,7 @@ class TrainFunction:
     def _runner(self, is_in_fit: bool) -> Callable[..., Any]:
         if any(release.is_on for release in self._releases):
             return self._run_releasing
-        if self._engines and backend.fit_is_stateless and not is_in_fit:
+        if self._engines and backend.trainer.donates_state and not is_in_fit:
             return self._run_uninterrupted
         return self._function
 
@@ -99,7 +99,7 @@ def install(
             model.train_function = None  # A `Rollback` has come or gone.
     earlier = model.train_function
     undoing = undoing_class(model, terms) if terms and (earlier is None or is_forced) else None
-    with backend.preparing_to_train(model, lambda: lookups.tables_to_send_by_rows(model)):
+    with backend.trainer.preparing_to_train(model, lambda: lookups.tables_to_send_by_rows(model)):
         result = undoing.install(make) if undoing else make()
     if model.train_function is not earlier:
         model.train_function = TrainFunction(model, releases, undoing, optimizers)

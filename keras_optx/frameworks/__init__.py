@@ -1,45 +1,29 @@
-"""All code that needs TensorFlow, JAX or PyTorch, in a folder for each. The rest of the package sees a `Backend`.
+"""All code that imports a framework, in a folder for each. The rest of the package sees a `Backend`.
 
 The package imports this first, since its other modules take `backends.backend` as they are imported.
 """
 
+import pkgutil
 from typing import Any
 
 import keras
 
 from keras_optx import backends
 
+_PREFIXES = {"tensorflow": "TensorFlow", "jax": "Jax", "torch": "Torch", "mlx": "Mlx"}  # Of their classes' names.
 
-def _for_keras() -> backends.Backend:
+
+def _own_class(module: str, base: str) -> Any:
+    """The subclass of `base` that the framework in use has, or `None` if the framework has no folder here."""
     name = keras.config.backend()
-    if name == "tensorflow":
-        from keras_optx.frameworks.tensorflow.backend import TensorFlowBackend
-
-        return TensorFlowBackend()
-    if name == "jax":
-        from keras_optx.frameworks.jax.backend import JaxBackend
-
-        return JaxBackend()
-    if name == "torch":
-        from keras_optx.frameworks.torch.backend import TorchBackend
-
-        return TorchBackend()
-    raise ImportError(f"keras-optx needs Keras's tensorflow, jax or torch backend. Received: {name!r}")
+    return pkgutil.resolve_name(f"{__name__}.{name}.{module}:{_PREFIXES[name]}{base}") if name in _PREFIXES else None
 
 
 def undoing_class() -> Any:
     """The framework's subclass of `engine.undoing.Undoing`. It is built on layers that need the backend first."""
-    if backends.backend.name == "tensorflow":
-        from keras_optx.frameworks.tensorflow.undoing import TensorFlowUndoing
+    from keras_optx.frameworks.undoing import NoUndoing
 
-        return TensorFlowUndoing
-    if backends.backend.name == "jax":
-        from keras_optx.frameworks.jax.undoing import JaxUndoing
-
-        return JaxUndoing
-    from keras_optx.frameworks.torch.undoing import TorchUndoing
-
-    return TorchUndoing
+    return _own_class("undoing", "Undoing") or NoUndoing
 
 
 def load_ops() -> None:
@@ -53,4 +37,4 @@ def load_ops() -> None:
         xla.load()
 
 
-backends.backend = _for_keras()
+backends.backend = (_own_class("backend", "Backend") or backends.Backend)()

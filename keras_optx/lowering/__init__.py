@@ -70,7 +70,7 @@ def current_mode() -> str:
 
 @functools.cache
 def native_host() -> NativeHost:
-    return backend.native_host()
+    return backend.native_host() or NativeHost()
 
 
 def situation() -> tuple[str, str | None, Hashable]:
@@ -80,8 +80,8 @@ def situation() -> tuple[str, str | None, Hashable]:
 
 def compiles_each_plan() -> bool:
     """Whether an eager step for another set of variables would have to go through XLA's compiler."""
-    uses_xla = backend.always_compiles or current_mode() == "portable" or _failed_devices
-    return bool(uses_xla) and backend.portable_name == "xla" and backend.replica_count() == 1
+    uses_xla = native_host().always_compiles or current_mode() == "portable" or _failed_devices
+    return bool(uses_xla) and backend.portable_name == "xla" and backend.placement.replica_count() == 1
 
 
 def lower(
@@ -96,16 +96,16 @@ def lower(
     `home` is where the step counts. `obstacle` is what the caller knows to rule out the native lowering.
     """
     by_site: dict[Hashable, list[Variable]] = {}
-    for copy in (copy for variable in variables for copy in backend.copies(variable)):
-        by_site.setdefault(backend.site(copy), []).append(copy)
+    for copy in (copy for variable in variables for copy in backend.placement.copies(variable)):
+        by_site.setdefault(backend.placement.site(copy), []).append(copy)
     remote = {site: copies[0].lowering() for site, copies in by_site.items() if isinstance(copies[0], Remote)}
     local = [site for site in by_site if site not in remote]
-    sites = {*by_site, *(map(backend.site, backend.copies(home)) if home is not None else ())}
-    is_spread = len(sites) > 1 or bool(remote) or backend.replica_count() > 1
+    sites = {*by_site, *(map(backend.placement.site, backend.placement.copies(home)) if home is not None else ())}
+    is_spread = len(sites) > 1 or bool(remote) or backend.placement.replica_count() > 1
 
     def build_with(lowerings: Sequence[Lowering]) -> Lowered:
-        if backend.has_other_processes():
-            return build(backend.among_processes(lowerings[0]))
+        if backend.placement.has_other_processes():
+            return build(backend.placement.among_processes(lowerings[0]))
         return build(Spread(dict(zip(local, lowerings, strict=True)) | remote) if is_spread else lowerings[0])
 
     mode, obstacle = current_mode(), obstacle or situation()[1]
@@ -127,5 +127,5 @@ def lower(
                 "KERAS_OPTX_LOWERING=portable silences this warning.",
                 stacklevel=2,
             )
-    is_apart = is_spread or (backend.has_uncompiled_graphs and not is_elementwise)
+    is_apart = is_spread or (backend.trainer.has_uncompiled_graphs and not is_elementwise)
     return build_with([PortableJobs() if is_apart else host.portable() for _ in local])

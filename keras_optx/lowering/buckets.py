@@ -26,7 +26,7 @@ class Member(Protocol):
 
 
 def fill_in(program: Program, members: Sequence[Member], uniforms: Mapping[int, Tensor]) -> None:
-    """Gives the members the value of each such call. `uniforms` have one number for all of them, or one for each."""
+    """Gives the members the value of each `on_matrices`. `uniforms` have one number for all, or one for each."""
     for index, call in program.on_matrices.items():
         for positions in _buckets(members, call.split):
             bucket = _Bucket([members[i] for i in positions], call.split)
@@ -59,8 +59,8 @@ class _Bucket:
         self._order = [axis for axes in split for axis in axes] if isinstance(split, Axes) else None
 
     def stacked(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Of tensors that have an axis for a member's matrices only if it has several."""
-        whole = list(map(backend.unsplit, tensors))
+        """Stacks one tensor for each member. It has a leading axis only if the member is several matrices."""
+        whole = list(map(backend.placement.unsplit, tensors))
         return backend.concatenate(whole) if self.each else backend.stack(whole)
 
     def unstacked(self, stack: Tensor) -> Sequence[Tensor]:
@@ -68,7 +68,7 @@ class _Bucket:
 
     def as_matrices(self, x: Tensor, member: Member) -> Tensor:
         x = backend.broadcast(x, member.shape)
-        x = backend.transpose(backend.unsplit(x), self._order) if self._order else x
+        x = backend.transpose(backend.placement.unsplit(x), self._order) if self._order else x
         return backend.reshape(x, (*self.each, *self._sides))
 
     def as_variable(self, x: Tensor, member: Member) -> Tensor:

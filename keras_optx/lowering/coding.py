@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import keras
+
 from keras_optx.backends import Tensor, backend
 from keras_optx.ir.codes import BINADES, BLOCK, MANTISSA_BITS, SIGNED
 from keras_optx.lowering.rounding import hashed, high_bits, int32, share_of
@@ -24,7 +26,8 @@ class _Blocks:
 
     def split(self, x: Tensor) -> Tensor:
         if missing := -self._length % BLOCK:
-            x = backend.pad_last(backend.reshape(x, (*self._outer, self._length)), missing)
+            widths = [(0, 0)] * len(self._outer) + [(0, missing)]
+            x = keras.ops.pad(backend.reshape(x, (*self._outer, self._length)), widths)
         return backend.reshape(x, (*self._outer, self._count, BLOCK))
 
     def join(self, x: Tensor) -> Tensor:

@@ -79,8 +79,8 @@ class Lowering(abc.ABC):
     def admit(
         self, gradients: list[Any], targets: Sequence[Target], scalars: Sequence[Tensor], variables: Sequence[Variable]
     ) -> list[Any] | None:
-        """Comes before each step. Gives gradients that writing `variables` leaves alone, or `None` if it cannot run."""
-        return backend.apart_from(gradients, variables)
+        """The gradients, safe from writes to `variables`; or `None` if this lowering cannot take the step."""
+        return backend.gradients.apart_from(gradients, variables)
 
     def turns(self, parts: Sequence[range], gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Turn]:
         """The order of a step's parts within the backward pass that is being traced, or nothing to run it whole."""

@@ -13,30 +13,33 @@ from keras_optx.native import host_library
 from keras_optx.native.cache import Library
 
 
-class NativeHost(abc.ABC):
-    """Knows which native lowering a framework has, where."""
+class NativeHost:
+    """Knows which native lowering a framework has on each device. By default it has none."""
+
+    always_compiles = False  # Whether even an eager, native step goes through XLA.
 
     def library(self) -> Library:
         """The glue between the framework and the kernels."""
         return host_library.library()
 
     def portable(self) -> Lowering:
-        """What runs in its place."""
+        """The lowering that runs where the native one cannot."""
         return PortableLowering()
 
     def context(self) -> tuple[str | None, Hashable]:
-        """What rules it out where the step is being called; and whatever else there decides on the lowering."""
-        return None, None
+        """What rules out the native lowering where the step is called, and a key for the rest of that context."""
+        return "only the tensorflow, jax and torch backends have a native step", None
 
-    @abc.abstractmethod
     def placement(self, variables: Sequence[Variable], is_forced: bool) -> Hashable:
-        """The place that holds the variables, or `None` if it cannot serve them.
+        """The device that holds the variables, or `None` if our kernels cannot serve them there.
 
         XLA's own loops may be as fast on a GPU, so a custom call there is made only if it `is_forced`.
         """
+        return None
 
-    @abc.abstractmethod
-    def on(self, place: Any) -> "NativeLowering": ...
+    def on(self, place: Any) -> "NativeLowering":
+        """The native lowering for a device that `placement` has returned."""
+        raise NotImplementedError
 
 
 class NativeLowering(Lowering):
@@ -70,7 +73,7 @@ class NativeLowering(Lowering):
 
 
 def _plain_columns(job: Job) -> set[int]:
-    """Those whose shape a kernel can tell from the variable's."""
+    """The columns whose shape a kernel can tell from the variable's."""
     return {
         column
         for column, per_row in enumerate(job.program.per_row)

@@ -41,7 +41,11 @@ def _euclidean(tensors: Sequence[Tensor]) -> Tensor:
         large = backend.apply("sqrt", _stacked([backend.sum(x * x) for x in shrunken])) / _SHRINK
         return _where(plain < math.inf, plain, large)
 
-    return backend.choose(backend.sum(plain) < math.inf, lambda: plain, mended) if backend.is_cpu_only() else mended()
+    return (
+        backend.tracing.choose(backend.sum(plain) < math.inf, lambda: plain, mended)
+        if backend.is_cpu_only()
+        else mended()
+    )
 
 
 def _norm(sizes: Tensor, order: float, axis: int | None) -> Tensor:

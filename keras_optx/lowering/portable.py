@@ -37,7 +37,7 @@ class PortableLowering(Lowering):
         return list(map(Turn, reversed(parts))) if self.name == "xla" else []
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
-        return backend.compile(step, variables)
+        return backend.tracing.compile(step, variables)
 
 
 class PortableJobs(Lowering):
@@ -56,7 +56,7 @@ class PortableJobs(Lowering):
             with whole.checked(gradients, job.targets[: len(gradients)]) as checked:
                 return list(runner(checked, scalars))
 
-        compiled = backend.compile(run, [column for columns in job.columns for column in columns])
+        compiled = backend.tracing.compile(run, [column for columns in job.columns for column in columns])
         takes = job.program.reads_gradient
         return lambda gradients, scalars: compiled(list(gradients) if takes else [], list(scalars)) or []
 
@@ -108,7 +108,7 @@ def _own_part(job: Job, value: Tensor) -> Tensor:
 
 
 def hoisted_values(job: Job, uniform: Mapping[int, Tensor]) -> dict[int, Tensor]:
-    """In the program's type: one number for all of the job's variables, or one for each."""
+    """The hoisted values in the program's type: one number for all of the job's variables, or one for each."""
     return {index: _own_part(job, backend.cast(uniform[index], job.program.dtype)) for index in job.program.hoisted}
 
 
@@ -186,7 +186,7 @@ class _Visitor:
         # In this order, XLA updates the table in place. In the other, it makes copies.
         ones = backend.full(self.shape[:1], 1, dtype)
         others = self._visit_all(
-            self._zero(), backend.scatter(ones, gradient.indices, backend.cast(gradient.indices * 0, dtype))
+            self._zero(), backend.rows.scatter(ones, gradient.indices, backend.cast(gradient.indices * 0, dtype))
         )
         is_zero = [self._program.is_zero_without_gradient(measure.node) for measure in self._measures]
         return [listed, [self._zero() if zero else x for zero, x in zip(is_zero, others, strict=True)]]
@@ -202,7 +202,7 @@ class _Visitor:
         gather = functools.cache(lambda column: backend.gather(self._read(column), gradient.indices))
         written, measured = self._evaluate(gradient.values, gather, None, gradient.indices)
         for column, new in written.items():
-            backend.write_rows(self._columns[column], gradient.indices, new)
+            backend.rows.write(self._columns[column], gradient.indices, new)
         is_valid = backend.cast(gradient.indices < self.shape[0], self._program.dtype)
         return [self._where_rows(is_valid, x, self._zero()) for x in measured]
 

@@ -12,7 +12,7 @@ _FEW_ROWS_PER_LOOKUP = 4
 
 
 class SparseGradient:
-    """Each of its forms is computed when a job first asks for it. All leave out indices that name no row."""
+    """A sparse gradient whose forms are computed when a job first asks. All leave out indices that name no row."""
 
     def __init__(self, given: Rows, shape: tuple[int, ...]) -> None:
         self._given = given
@@ -24,7 +24,7 @@ class SparseGradient:
 
     @functools.cached_property
     def distinct(self) -> Rows:
-        return backend.sum_duplicates(self._given, self._shape[0])
+        return backend.rows.sum_duplicates(self._given, self._shape[0])
 
     def dense(self) -> Tensor:
         return self._added_up(self._given.values, self._shape[1:])
@@ -36,6 +36,6 @@ class SparseGradient:
     def _added_up(self, values: Tensor, row_shape: tuple[int, ...]) -> Tensor:
         indices, count = self._given.indices, self._shape[0]
         if backend.portable_name == "xla":  # It drops strays by itself.
-            return backend.dense(Rows(indices, values), (count, *row_shape))
+            return backend.rows.dense(Rows(indices, values), (count, *row_shape))
         indices = backend.functions["clip"](backend.cast(indices, "int64"), -1, count) % (count + 1)  # To a spare row.
-        return backend.dense(Rows(indices, values), (count + 1, *row_shape))[:count]
+        return backend.rows.dense(Rows(indices, values), (count + 1, *row_shape))[:count]

@@ -26,8 +26,8 @@ def _copy_of(gradient: Any, copy: int) -> Any:
 
 
 def _copies(columns: Sequence[Variable], owner: int | None) -> list[tuple[int, Sequence[Variable]]]:
-    """Those that a pass runs on, by their numbers."""
-    weights, *slots = map(backend.copies, columns)
+    """The copies of a variable and its slots that a pass runs on, each with its number."""
+    weights, *slots = map(backend.placement.copies, columns)
     if owner is None:
         return list(enumerate(zip(weights, *slots, strict=True)))
     if len(weights) == 1:
@@ -36,7 +36,7 @@ def _copies(columns: Sequence[Variable], owner: int | None) -> list[tuple[int, S
 
 
 def _hand_on(variable: Variable, owner: int) -> None:
-    others = list(backend.copies(variable))
+    others = list(backend.placement.copies(variable))
     value = backend.read(others.pop(owner))
     for copy in others:
         backend.write(copy, value)
@@ -57,7 +57,7 @@ class Spread(Lowering):
         for position, columns in enumerate(job.columns):
             for i, (copy, own) in enumerate(_copies(columns, job.owners.get(position))):
                 if i == 0 or job.program.writes:
-                    members.setdefault((backend.site(own[0]), copy, i == 0), {})[position] = own
+                    members.setdefault((backend.placement.site(own[0]), copy, i == 0), {})[position] = own
         parts = []
         for (site, copy, is_first), own_columns in members.items():
             own_job = dataclasses.replace(job, columns=list(own_columns.values()), first=0, owners={})
@@ -71,7 +71,7 @@ class Spread(Lowering):
                 entries = [job.first + position for position in part.positions]
                 own_scalars = [backend.take(x, entries) if len(x.shape) else x for x in scalars]
                 own_gradients = [gradients[position][part.copy] for position in part.positions] if gradients else []
-                with backend.at(part.site):
+                with backend.placement.at(part.site):
                     norms = part.run(own_gradients, own_scalars)
                 if part.is_first:
                     measured.append(norms)
@@ -85,8 +85,8 @@ class Spread(Lowering):
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> Iterator[list[Any]]:
         members: dict[Hashable, list[tuple[int, int]]] = {}
         for position, target in enumerate(targets):
-            for copy, variable in enumerate(backend.copies(target.variable)):
-                members.setdefault(backend.site(variable), []).append((position, copy))
+            for copy, variable in enumerate(backend.placement.copies(target.variable)):
+                members.setdefault(backend.placement.site(variable), []).append((position, copy))
         checked: list[dict[int, Any]] = [{} for _ in targets]
         with contextlib.ExitStack() as checks:
             for site, own in members.items():

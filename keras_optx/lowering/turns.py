@@ -23,7 +23,7 @@ class Turn(NamedTuple):
 
 
 def cut(sizes: Sequence[int]) -> list[range]:
-    """Runs of neighbours, from the bytes of their gradients."""
+    """Cuts the variables into runs of neighbours, by the bytes of their gradients."""
     starts, held = [0], 0
     for position, size in enumerate(sizes):
         if held >= BYTES_PER_PART:

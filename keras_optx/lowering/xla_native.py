@@ -49,7 +49,7 @@ class XlaLowering(NativeLowering):
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> AbstractContextManager[list[Any]]:
         def ordered(gradient: Rows) -> OrderedRows:
             indices, values = gradient
-            return OrderedRows(backend.sort_rows(indices) if self._architectures else indices, values)  # A CPU sorts.
+            return OrderedRows(backend.rows.sort(indices) if self._architectures else indices, values)  # A CPU sorts.
 
         return contextlib.nullcontext([ordered(g) if type(g) is Rows else g for g in gradients])
 

@@ -201,9 +201,9 @@ class LBFGS(keras.optimizers.Optimizer):
 
     def _check_context(self, variables: Sequence[Variable]) -> None:
         _check_trainable(variables)
-        if backend.current_trace([backend.read(v) for v in variables]) is not None:
+        if backend.tracing.current_trace([backend.read(v) for v in variables]) is not None:
             raise RuntimeError("LBFGS decides in Python how often to evaluate the loss, so it cannot be traced.")
-        if backend.replica_count() > 1 or backend.has_other_processes():
+        if backend.placement.replica_count() > 1 or backend.placement.has_other_processes():
             raise NotImplementedError("LBFGS cannot run on replicas: each would search along a loss of its own.")
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:

@@ -48,7 +48,7 @@ def of_model(model: keras.Model, data: tuple[Any, Any, Any], batch_size: int | N
         terms = [v.regularizer(v) for v in model.trainable_variables if getattr(v, "regularizer", None)]
         return sum(map(keras.ops.sum, terms), 0 * keras.ops.sum(model.trainable_variables[0]))
 
-    traced, examples = backend.traced(on_batch, model.variables), batches.Examples(data)
+    traced, examples = backend.tracing.traced(on_batch, model.variables), batches.Examples(data)
     size = len(examples) if batch_size is None else check_integer(batch_size, "batch_size", 1)
 
     def on(batch: Any) -> np.ndarray:
@@ -81,10 +81,10 @@ def _differentiated(loss_fn: Callable[[], Tensor], variables: Sequence[Variable]
         shape, dtype = tuple(variable.shape), backend.dtype_of(variable)
         if given is None:
             return backend.full(shape, 0, dtype)
-        gradient = backend.gradient(given, shape, dtype, path_of(variable))
-        return backend.dense(gradient, shape) if type(gradient) is Rows else gradient
+        gradient = backend.gradients.standardized(given, shape, dtype, path_of(variable))
+        return backend.rows.dense(gradient, shape) if type(gradient) is Rows else gradient
 
-    loss, gradients, _ = backend.differentiate(loss_fn, variables, lambda loss: loss)
+    loss, gradients, _ = backend.gradients.differentiate(loss_fn, variables, lambda loss: loss)
     return loss, list(map(dense, gradients, variables))
 
 

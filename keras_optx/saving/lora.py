@@ -25,7 +25,7 @@ def redraw_zeroed(weights: Sequence[Variable]) -> list[Variable]:
     for position, pair in enumerate(itertools.pairwise(weights)):
         if (pair[0].name, pair[1].name) not in _FACTORS:
             continue
-        with backend.eagerly():
+        with backend.tracing.eagerly():
             if not any(backend.to_numpy(factor).any() for factor in pair):
                 # As `enable_lora` draws it, but alike on every replica, and without using up a random number.
                 start = keras.initializers.HeUniform(seed=position)(pair[0].shape, "float32")

@@ -92,7 +92,7 @@ def of_model(model: keras.Layer) -> dict[object, Role]:
     for layer in keras_internals.all_layers(model):
         is_head = id(layer) in heads
         if isinstance(layer, layers.TorchModuleWrapper):
-            found = backend.roles_in_module(layer, is_head) | found
+            found = backend.modules.roles(layer, is_head) | found
         for variable in keras_internals.own_weights(layer):
             own = _read(layer, variable) or guess(variable)
             found.setdefault(backend.identity(variable), own.as_head() if is_head else own)
@@ -108,7 +108,7 @@ def trained_batch_norms(model: keras.Layer) -> list[Any]:
     """A model's trainable batch normalizations, both Keras's layers and PyTorch's modules."""
     found = []
     for layer in (layer for layer in keras_internals.all_layers(model) if layer.trainable and layer.built):
-        found += [layer] if isinstance(layer, layers.BatchNormalization) else backend.batch_norm_modules(layer)
+        found += [layer] if isinstance(layer, layers.BatchNormalization) else backend.modules.batch_norms(layer)
     return list(dict.fromkeys(found))
 
 

@@ -14,7 +14,7 @@ _leaves_out_remote = contextvars.ContextVar("leaves_out_remote", default=False)
 
 @contextlib.contextmanager
 def leaving_out_remote() -> Iterator[None]:
-    """For a worker that only goes through the motions of saving."""
+    """A scope in which remote tables are not read, for a worker whose saved file is thrown away."""
     token = _leaves_out_remote.set(True)
     try:
         yield
@@ -37,7 +37,7 @@ class Unread:
     outlives_loading = False  # Whether it can still be read afterwards.
 
     def restore_into(self, variable: Variable) -> bool:
-        """Whether it has a way of its own to fill the variable, and has done so."""
+        """Fills the variable if this kind of array has its own way to, and returns whether it did."""
         return False
 
 
@@ -70,8 +70,8 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def assign(variable: Variable, value: Any) -> None:
-    """`value` is anything like an array, or another variable."""
-    with backend.eagerly():
+    """Fills `variable` from anything like an array, or from another variable."""
+    with backend.tracing.eagerly():
         if isinstance(value, Unread) and value.restore_into(variable):
             return
         if not (isinstance(variable, Remote) and isinstance(value, Blocks | Remote)):

@@ -26,7 +26,7 @@ def converted(spec: SlotSpec, shape: tuple[int, ...], arrays: Mapping[str, Any])
         (p.name, p.shape_for(shape)) for p in spec.parts
     ]:
         return given
-    with backend.eagerly():
+    with backend.tracing.eagerly():
         tensors = [backend.constant(blocks.as_array(x), "uint8" if saved.is_coded else "float32") for x in given]
         values = coding.decoded(*tensors, saved.dtype) if saved.dtype else tensors[0]  # type: ignore[call-arg]
         values = values * values if saved.holds == Holds.SQUARE else values
@@ -35,10 +35,10 @@ def converted(spec: SlotSpec, shape: tuple[int, ...], arrays: Mapping[str, Any])
 
 @functools.lru_cache(64)
 def filled(spec: SlotSpec, number: float) -> list[Any]:
-    """The number that each of its parts is full of, if the slot is full of this one."""
+    """The number that fills each stored part of a slot whose elements are all `number`."""
     if not (spec.is_coded and number):
         return [number] * len(spec.parts)
-    with backend.eagerly():
+    with backend.tracing.eagerly():
         return [int(part[0]) for part in _stored(spec, backend.constant([number], "float32"), 1)]
 
 

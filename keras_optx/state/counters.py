@@ -30,7 +30,7 @@ class Counter:
         self._view: _View | None = None
 
     def first_values(self, indices: Sequence[int]) -> np.ndarray:
-        """A stage's own starts at 0 too: the step puts its `initial` in place of that."""
+        """The values that new entries start at. A stage's counter starts at 0, which the step replaces by `initial`."""
         return np.asarray(indices) * (self.spec.initial == Start.INDEX)
 
     def grow_to(self, size: int) -> None:
@@ -48,7 +48,7 @@ class Counter:
             if list(page.indices) == list(indices):
                 return page.variable
         if self._view is None or self._view.counts.indices != list(indices):
-            with backend.eagerly():
+            with backend.tracing.eagerly():
                 self._view = _View(self.at(indices), self.pages[0].variable)
         return self._view
 
@@ -62,7 +62,7 @@ class Counts:
 
     @functools.cached_property
     def _places(self) -> list[tuple[keras.Variable, np.ndarray]]:
-        """The pages that hold any, each with the position among ours of each of its entries, or -1."""
+        """The pages that hold any of these counts, each with a map from its entries to `indices`, or to -1."""
         positions = np.full(self._pages[-1].indices.stop, -1)
         positions[self.indices] = range(len(self.indices))
         places = [(variable, positions[span.start : span.stop]) for variable, span in self._pages]
@@ -70,7 +70,7 @@ class Counts:
 
     @functools.cached_property
     def _order(self) -> list[int]:
-        """Where each is, once those pages are joined."""
+        """The position of each count, once the pages of `_places` are joined."""
         positions = np.concatenate([own for _, own in self._places])
         return np.argsort(positions)[-len(self.indices) :].tolist()
 
@@ -107,7 +107,7 @@ class Counts:
 
     def set(self, values: Sequence[float] | np.ndarray) -> None:
         if self.indices:
-            with backend.eagerly():
+            with backend.tracing.eagerly():
                 self.write(backend.constant(values, self._pages[0].variable.dtype))
 
 

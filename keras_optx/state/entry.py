@@ -19,7 +19,7 @@ _NARROWEST_TABLE = 20  # For narrower rows, a scale each would add more than a t
 
 
 def form_of(variable: Variable) -> tuple[tuple[int, ...], str]:
-    """Its shape and type, with a complex number as a pair of reals."""
+    """The variable's shape and type, with a complex number as a pair of reals."""
     shape, dtype = tuple(variable.shape), backend.dtype_of(variable)
     return ((*shape, 2), _PARTS_OF_COMPLEX[dtype]) if dtype in _PARTS_OF_COMPLEX else (shape, dtype)
 
@@ -70,17 +70,17 @@ class Entry:
         if self.arithmetic_dtype not in DTYPES:
             trained = ", ".join((*DTYPES, *HALF_DTYPES, *_PARTS_OF_COMPLEX))
             raise ValueError(f"Variable '{self.name}' is {self.dtype}, and keras-optx trains {trained} variables.")
-        self.usual_gradient = None if self.is_complex else backend.form(self.shape, self.arithmetic_dtype)
+        self.usual_gradient = None if self.is_complex else backend.gradients.form(self.shape, self.arithmetic_dtype)
 
     @property
     def is_listed(self) -> bool:
-        """Whether it is being trained: it has been neither frozen nor set aside."""
+        """Whether the variable is being trained: it has been neither frozen nor set aside."""
         return not self.is_set_aside and (self.variable.trainable or not self.was_trainable)
 
     @property
     def accumulates_apart(self) -> bool:
         """Whether each replica keeps its own sum of gradients until the update is due."""
-        return self.owner is None and backend.is_mirrored(self.variable)
+        return self.owner is None and backend.placement.is_mirrored(self.variable)
 
     def __getitem__(self, spec: SlotSpec) -> Variable:
         return self.weight if spec == WEIGHT else self.slots[spec]
@@ -95,7 +95,7 @@ class Entry:
     def whole(self, spec: SlotSpec) -> Variable:
         """The slot, to read or assign outside a step. If one process owns it, all have to do so together."""
         slot = self.slots[spec]
-        return slot if self.owner is None else backend.whole(slot, self.shape_of(spec), self.owner)
+        return slot if self.owner is None else backend.placement.whole(slot, self.shape_of(spec), self.owner)
 
     def blocks_by_rows(self, needs_rows: bool) -> bool | None:
         """Whether rows cut short the blocks of one-byte slots. `None` if no blocks would serve."""
@@ -108,13 +108,13 @@ class Entry:
     @functools.cached_property
     def shards(self) -> tuple[int, ...]:
         """Into how many parts each axis of the variable is split among devices."""
-        return backend.shards_of(self.variable)
+        return backend.placement.shards_of(self.variable)
 
     def obstacle_to_rows(self) -> str | None:
         """Why a sparse gradient has to be made dense, if it does."""
         if not self.needs.is_elementwise:
             return "its rule takes whole tensors"
-        if not backend.updates_rows_of_shards and math.prod(self.shards) > 1:
+        if not backend.placement.updates_rows_of_shards and math.prod(self.shards) > 1:
             return "it is split among processes"
         spans_rows = any(spec.dtype == codes.SCALES and len(self.shape_of(spec)) == 1 for spec in self.needs.slots)
         return "its 8-bit slots share their scales among rows" if spans_rows else None

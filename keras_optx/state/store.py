@@ -44,7 +44,7 @@ class Store:
         return self._tables[-1]
 
     def write_table(self, values: np.ndarray, adopt: Callable[[np.ndarray], None]) -> None:
-        """`adopt` gets what others assign to it."""
+        """Writes the table of hyperparameters. `adopt` gets any value that other code assigns to the table."""
         if not self._tables or tuple(self.table.shape) != values.shape:
             shape, dtype = values.shape, backend.scalar_dtype
             self._tables.append(self._new_variable("hyperparameters", shape, dtype, cls=TableVariable))
@@ -67,7 +67,9 @@ class Store:
             self.entries[backend.identity(entry.variable)] = entry
             self.by_group.setdefault(entry.group, []).append(entry)
             if entry.is_complex:
-                entry.weight = self._new_variable("pairs", entry.shape, entry.dtype, backend.beside(entry.variable))
+                entry.weight = self._new_variable(
+                    "pairs", entry.shape, entry.dtype, backend.placement.beside(entry.variable)
+                )
 
     def remove(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
@@ -88,7 +90,7 @@ class Store:
             self.entries = {backend.identity(entry.variable): entry for entry in entries} | self.entries
 
     def add_slot(self, entry: Entry, spec: SlotSpec, initial: float | Variable) -> None:
-        """`initial` is a number, or a variable to copy."""
+        """Creates a slot for an entry. `initial` is a number, or a variable to copy."""
         starts = [initial] if backend.is_variable(initial) else conversion.filled(spec, initial)
         for part, start in zip(spec.parts, starts, strict=True):
             self._add_tensor(entry, part, start)
@@ -98,18 +100,18 @@ class Store:
             return self._add_tensor(entry, new, entry.slots.pop(old))
         held = {part.name: entry.slots.pop(part) for part in old.parts}
         self.add_slot(entry, new, 0.0)
-        if backend.holds_share(entry.owner):
+        if backend.placement.holds_share(entry.owner):
             for part, value in zip(new.parts, conversion.converted(new, entry.shape, held), strict=True):
                 blocks.assign(entry.slots[part], value)
 
     def _add_tensor(self, entry: Entry, spec: SlotSpec, initial: float | Variable) -> None:
         name = f"{entry.name}_{spec.name}".replace("/", "_").replace(":", "_")
         shape, dtype = entry.shape_of(spec), tensor_dtype(spec.dtype_for(entry.dtype))
-        if not backend.holds_share(entry.owner):
+        if not backend.placement.holds_share(entry.owner):
             shape, initial = (0,), 0.0
         is_copy = backend.is_variable(initial)
         if isinstance(entry.variable, Remote):
-            with backend.beside(self._home):
+            with backend.placement.beside(self._home):
                 entry.slots[spec] = entry.variable.new_slot(name, shape, dtype, 0.0 if is_copy else initial)
                 if is_copy:
                     blocks.assign(entry.slots[spec], initial)
@@ -126,15 +128,15 @@ class Store:
             shape,
             dtype,
             initializer=start if is_copy or initial else "zeros",
-            beside=backend.beside(entry.variable, is_copy, entry.owner),
-            **backend.slot_layout(None if spec.has_own_shape else entry.variable, shape, entry.is_shared_out),
+            beside=backend.placement.beside(entry.variable, is_copy, entry.owner),
+            **backend.placement.slot_layout(None if spec.has_own_shape else entry.variable, shape, entry.is_shared_out),
             **({"synchronization": "on_read", "aggregation": "sum"} if is_apart else {}),
         )
-        if (is_copy or initial) and backend.narrows_initial_values:
+        if (is_copy or initial) and backend.placement.narrows_initial_values:
             backend.write(entry.slots[spec], start(shape, dtype))
 
     def set_needs(self, entries: Sequence[Entry], needs: Sequence[Needs]) -> None:
-        """Also makes the counters that they call for."""
+        """Records what the entries' steps use, and creates the counters among that."""
         self._needs_in_use.update(needs)
         self._needs_in_use.subtract(entry.needs for entry in entries)
         for entry, own in zip(entries, needs, strict=True):
@@ -182,5 +184,9 @@ class Store:
         **arguments: Any,
     ) -> Any:
         arguments = {"initializer": "zeros", **keras_internals.layout_like(None, len(shape)), **arguments}
-        with beside or backend.beside(self._home), keras.name_scope(self._scope_name), backend.recurring_names():
+        with (
+            beside or backend.placement.beside(self._home),
+            keras.name_scope(self._scope_name),
+            backend.placement.recurring_names(),
+        ):
             return cls(shape=shape, dtype=dtype, trainable=False, autocast=False, name=name, **arguments)

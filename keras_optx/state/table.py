@@ -10,7 +10,7 @@ from keras_optx.backends import Tensor, backend, keras_internals
 
 
 class TableVariable(keras.Variable):
-    """JAX needs it among `optimizer.variables`, where users zero it to reset, and copy it to move state.
+    """The table of hyperparameters. A stateless step needs it in `optimizer.variables`, which users zero or copy.
 
     So zeros leave it as it is, and any other value goes to the settings, which then write it.
     """
@@ -23,19 +23,19 @@ class TableVariable(keras.Variable):
 
     def hold(self, values: np.ndarray, adopt: Callable[[np.ndarray], None]) -> None:
         self._adopt = None
-        with backend.eagerly():
+        with backend.tracing.eagerly():
             backend.write(self, backend.constant(values, self.dtype))
         self._adopt = adopt
 
     def assign_as_it_is(self, value: Tensor) -> None:
-        """For a step, which hands back what it was given."""
+        """Assigns without telling the settings, for a step that hands back the table which it was given."""
         super().assign(value)
 
     def assign(self, value: Any) -> Any:
         if self._adopt is None or keras_internals.in_stateless_scope():
             return super().assign(value)
         value = backend.read(value) if backend.is_variable(value) else value
-        if backend.current_trace([value]) is not None:
+        if backend.tracing.current_trace([value]) is not None:
             return super().assign(unless_zeros(keras.ops.convert_to_tensor(value, self.dtype), backend.read(self)))
         values = backend.on_host(value)
         if keras_internals.is_emptied(self):  # `fit` is handing it back.
@@ -46,5 +46,5 @@ class TableVariable(keras.Variable):
 
 
 def unless_zeros(table: Tensor, otherwise: Tensor) -> Tensor:
-    """A table that was multiplied by 0 has NaN for its infinite limits."""
+    """`table`, or `otherwise` if it has been zeroed. Multiplying it by 0 leaves NaN for its infinite limits."""
     return backend.apply("where", backend.max(backend.cast(abs(table) > 0, "float32")), table, otherwise)

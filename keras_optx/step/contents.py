@@ -11,7 +11,7 @@ from keras_optx.step.variant import Formula
 
 
 class _Parity(enum.Flag):
-    """What a value does if the gradients and the weights change sign. Zero does both, and most else neither."""
+    """Whether a value keeps or flips its sign when gradients and weights flip theirs. Zero does both."""
 
     NEITHER = 0
     STAYS = enum.auto()
@@ -19,7 +19,7 @@ class _Parity(enum.Flag):
 
 
 def of_slots(formula: Formula) -> dict[str, Holds]:
-    """By name. A slot is a size if signs do not change it and it is divided by; a square if its root is taken."""
+    """What each slot holds, by name: a size if it ignores signs and is divided by, or a square if its root is taken."""
     news = {slot: _unless_held(as_value(new)) for slot, new in (formula.writes | formula.then_on_all_rows).items()}
     news.pop(WEIGHT, None)
     signless: set[SlotSpec] = set()
@@ -52,7 +52,7 @@ def is_squared(g: Value, results: Iterable[Operand]) -> bool:
 
 
 def _unless_held(new: Value) -> Value:
-    """Without the conditions on which the slot stays as it is."""
+    """A slot's new value, without the conditions under which the slot stays as it is."""
     while new.op == "where" and new.inputs[1].op == "column" and tracer.is_uniform(new.inputs[0]):
         new = new.inputs[2]
     return new

@@ -89,7 +89,7 @@ def _signature(
 
 
 def _constructor(parent: Callable[..., None], signature: inspect.Signature, defaults: Mapping[str, Any]) -> Any:
-    """One that passes all its arguments on by name."""
+    """A constructor that passes all its arguments on by name."""
 
     def __init__(self: Stage, *args: Any, **kwargs: Any) -> None:
         of_subclasses = declared_settings(type(self)).keys() - signature.parameters.keys()

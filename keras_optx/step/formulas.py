@@ -101,7 +101,7 @@ class Formulas:
         return formula
 
     def _contents(self, variant: Variant) -> Mapping[str, Holds]:
-        """The same for all the variants that one variable may have."""
+        """What each slot holds. The answer is the same for all the variants that one variable may have."""
         plain = dataclasses.replace(_at_full_precision(variant), sparse=False, half_gradient=False, may_be_absent=False)
         return contents.of_slots(self.update(plain, Source.GIVEN))
 

@@ -34,7 +34,7 @@ class Order:
             return f"inside the backward pass, in {self.parts} part{'s' if self.parts > 1 else ''}"
         if self.obstacle:
             reason = self.obstacle.reason
-        elif backend.hands_over_gradients:
+        elif backend.gradients.are_handed_over:
             reason = "`release_gradients` is off, or got no gradients from `backward()`"
         elif self.is_apart:
             reason = "it is not compiled together with that pass"
@@ -51,13 +51,13 @@ def of_situation(is_scaled: bool) -> Obstacle | None:
     if is_scaled:
         cure = "Use `mixed_bfloat16`, or a `loss_scale_factor` with `auto_scale_loss=False`"
         return Obstacle("loss scaling skips the whole step if any gradient overflows", cure)
-    if backend.replica_count() > 1 or backend.has_other_processes():
+    if backend.placement.replica_count() > 1 or backend.placement.has_other_processes():
         return Obstacle("the gradients have to be averaged over the replicas", "Use `shard_state=True` to save memory")
     return None
 
 
 def obstacle_of(norm: Norm, pipeline: Pipeline) -> Obstacle:
-    """For a norm that spans variables. Its label starts with the name of the stage that measures it."""
+    """The obstacle that a norm over several variables is. Its label starts with the stage that measures it."""
     place = norm.label.partition(".")[0]
     if place == "clips":
         return Obstacle("`global_clipnorm` measures all the gradients", "Use `clipnorm`, which clips each by itself")

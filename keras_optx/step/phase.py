@@ -119,7 +119,7 @@ class Phase:
 
     def _assign(self, scalars: Scalars) -> None:
         """Writes the slots that hold one number for each variable, once all their new values are known."""
-        values = [_evaluate(traced, scalars, backend.settled) for traced, _, _ in self._assignments]
+        values = [_evaluate(traced, scalars, backend.tracing.settled) for traced, _, _ in self._assignments]
         for own, (_, lineup, span) in zip(values, self._assignments, strict=True):
             for spec, value in own.items():
                 lineup.counts(spec).write(backend.broadcast(value, (len(self._lineup.groups),))[slice(*span)])

@@ -29,7 +29,7 @@ class Rule(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """A guard's. Its numbers join the optimizer's settings, and its options stay its own."""
+    """A guard's arguments. Its numbers join the optimizer's settings, and its options stay its own."""
 
     specs: Mapping[str, Number]
     numbers: Mapping[str, Any]
@@ -50,7 +50,7 @@ class Place(Generic[AnyStage]):
         return counter(self.name)
 
     def setting_names(self) -> dict[str, str]:
-        """What its own numbers are called among the optimizer's settings."""
+        """What the stage's own numbers are called among the optimizer's settings."""
         return {name: _setting_name(self.name, name) for name in (self.arguments.specs if self.arguments else ())}
 
 
@@ -86,7 +86,7 @@ class Pipeline:
         self.pooled_settings = frozenset({*CLIPS, *self.guard_specs})
 
     def slot_names(self) -> list[str]:
-        """Those of the update stages, in the order in which they are listed."""
+        """The names of the update stages' slots, in the order in which they are listed."""
         return list(dict.fromkeys(slot.name for place in self.update_stages for slot in place.slots.values()))
 
 

@@ -74,7 +74,7 @@ class Plan:
         sums_apart = self._is_periodic or action is Action.STEP
         self._apart = [
             Member(entry, dataclasses.replace(variant, sparse=entry.has_been_sparse))
-            for entry, variant in (members if sums_apart and backend.replica_count() > 1 else ())
+            for entry, variant in (members if sums_apart and backend.placement.replica_count() > 1 else ())
             if entry.accumulates_apart
         ]
         self._adopt_sums = phase(self._apart, adopt_sum, given=True)
@@ -96,7 +96,7 @@ class Plan:
         self._compiled(gradients, inputs.flat())
 
     def run_part(self, gradients: list[Any], inputs: StepInputs) -> list[Update]:
-        """Gives the update, if one was due."""
+        """Runs one part of a step, and returns its update if one was due."""
         updates: list[Update] = []
         self._move(gradients, inputs, updates.append)
         return updates
@@ -112,13 +112,13 @@ class Plan:
             is_due = True
             if self._is_periodic:
                 is_due = (backend.read(iterations) + 1) % self._sources.micro_batches == 0
-                backend.when(is_due, lambda: self._run_update([], inputs, note), self._variables)
+                backend.tracing.when(is_due, lambda: self._run_update([], inputs, note), self._variables)
             else:
                 self._run_update(gradients, inputs, note)
             if clearing := self._clear:
                 # Always true. XLA clears in place only if it can see that the update has finished reading.
                 has_updated = self._sources.store.counts(UPDATES, [self._first]).read()[0] >= 0
-                backend.when(has_updated & is_due, lambda: clearing.run([], inputs), self._variables)
+                backend.tracing.when(has_updated & is_due, lambda: clearing.run([], inputs), self._variables)
             if self._ticks and not self._is_part:
                 backend.add(iterations, 1)
 
@@ -127,11 +127,11 @@ class Plan:
             return
         if self._adopt_sums:
             variables = [entry.weight for entry, _ in self._apart]
-            totals = backend.summed([_own_sums(*member) for member in self._apart], variables)
+            totals = backend.placement.summed([_own_sums(*member) for member in self._apart], variables)
             with self.lowering.checked(totals, [_target(entry) for entry, _ in self._apart]) as totals:
                 self._adopt_sums.run(totals, inputs)
         if copying := self._copy_weights:
-            backend.when(copying.has_newcomers(), lambda: copying.run([], inputs), self._variables)
+            backend.tracing.when(copying.has_newcomers(), lambda: copying.run([], inputs), self._variables)
         reports, scalars = self._update.run(gradients, inputs, self.order)
         note(Update(reports, scalars.optimizer_rate(), self._update.may_skip))
 
@@ -151,12 +151,12 @@ def _target(entry: Entry) -> Target:
 
 def _own_sums(entry: Entry, variant: Variant) -> Copies:
     """What each replica has accumulated. Of a table, only the rows that were used are to travel."""
-    totals = backend.copies(entry.slots[ACCUMULATOR])
-    marks = backend.copies(entry.slots[TOUCHED]) if TOUCHED in entry.needs.slots else [None] * len(totals)
+    totals = backend.placement.copies(entry.slots[ACCUMULATOR])
+    marks = backend.placement.copies(entry.slots[TOUCHED]) if TOUCHED in entry.needs.slots else [None] * len(totals)
     sums = []
     for total, marked in zip(totals, marks, strict=True):
-        with backend.at(backend.site(total)):
-            sums.append(backend.used_rows(total, marked) if variant.sparse else backend.read(total))
+        with backend.placement.at(backend.placement.site(total)):
+            sums.append(backend.placement.used_rows(total, marked) if variant.sparse else backend.read(total))
     return Copies(sums)
 
 

@@ -46,7 +46,7 @@ class Hyperparameters:
 
 
 def unless(still: Operand, writes: Mapping[SlotSpec, Operand]) -> Writes:
-    """`writes`, but where `still` holds, what is stored already."""
+    """`writes`, changed to keep each slot's stored value wherever `still` holds."""
     return {slot: where(still, e.stored(slot), value) for slot, value in writes.items()}
 
 

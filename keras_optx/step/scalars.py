@@ -49,7 +49,7 @@ class StepInputs(NamedTuple):
     unscale: Tensor = None  # One over a dynamic loss scale.
 
     def flat(self) -> list[Tensor]:
-        """As a compiled step takes them."""
+        """The inputs as one list, as a compiled step takes them."""
         return [*self.schedules, *(x for x in (self.absent, self.unscale) if x is not None)]
 
 
@@ -96,7 +96,8 @@ class Lineup:
             return self._views[1]
         column = backend.reshape(table, (-1,)) if table.shape[1] == 1 else table[:, self.groups[0]]
         rows = dict(zip(keys, backend.unstack(column), strict=True))
-        self._views = (table, rows) if backend.writes_in_place else self._views
+        if backend.tracing.current_trace(list(rows.values())) is None:
+            self._views = table, rows  # On PyTorch the table is written in place, and these views go on showing it.
         return rows
 
     def counts(self, spec: SlotSpec) -> Counts:
@@ -190,7 +191,7 @@ def next_update(iterations: keras.Variable, micro_batches: int) -> Tensor:
 
 
 def _folded(seed: int) -> int:
-    """The 24 bits of it that a float32 kernel gets."""
+    """The 24 bits of the seed that a float32 kernel gets."""
     return seed if seed < 1 << 24 else zlib.crc32(seed.to_bytes(8, "little")) >> 8
 
 

@@ -25,16 +25,16 @@ class Stage:
 
 
 class GradientStage(Stage):
-    """It runs before anything moves, and may decide that nothing will."""
+    """A stage that sees the gradients before any variable moves, and may skip the step."""
 
     @staticmethod
     def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
-        """The gradient that goes on."""
+        """Returns the gradient that the next stage gets."""
         return g
 
 
 class UpdateStage(Stage):
-    """It has a part in turning the gradient into new weights."""
+    """A stage that has a part in turning the gradient into new weights."""
 
     ends_at_average: ClassVar[bool] = False  # Whether `fit` leaves the variables at `averaged_weight`.
     # A rule that squares the gradient sees no larger finite element. For float64, the bound is the 8th power of this.

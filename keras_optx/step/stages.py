@@ -13,7 +13,7 @@ from keras_optx.step.watch import Watch
 
 
 class Clips(GradientStage):
-    """Keras's three."""
+    """Keras's `clipnorm`, `global_clipnorm` and `clipvalue`."""
 
     clipnorm = ClipLimit()
     clipvalue = ClipLimit()

@@ -17,7 +17,7 @@ class Update(NamedTuple):
 
 
 def joined(parts: Sequence[Update]) -> Update:
-    """The one update that these are the parts of."""
+    """Joins the updates of a step's parts into one."""
     reports = {}
     if parts[0].reports:
         reports["grad_norm"] = norms.pool(backend.stack([part.reports["grad_norm"] for part in parts]), 2)
@@ -44,12 +44,12 @@ def note_update(store: Store, update: Update, is_scaled: bool) -> None:
 
 
 def note_overflow(store: Store, is_finite: Tensor) -> None:
-    """Loss scaling skips a step before any guard sees it."""
+    """Counts a step that loss scaling has skipped before any guard could see it."""
     _add(store, (1 - backend.cast(is_finite, backend.scalar_dtype)) * backend.literal([0, 1, 1], backend.scalar_dtype))
 
 
 def non_finite_increments(is_bad: Any, step: Any, is_first: Any) -> list[Any]:
-    """Of the counts `NON_FINITE`, from traced values or from tensors."""
+    """What to add to the counters in `NON_FINITE`, computed from traced values or from tensors."""
     return [is_bad, is_bad * is_first * step]
 
 

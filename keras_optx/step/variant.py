@@ -52,7 +52,7 @@ class Formula:
 
     @functools.cached_property
     def wide_norms(self) -> list[Norm]:
-        """Those that span variables, and that more than a report depends on."""
+        """The norms that span variables, and that more than a report depends on."""
         acted_on = dataclasses.replace(self, reports={}).results()
         return [norm.argument for norm, _ in tracer.norms_by_depth(acted_on) if norm.argument.scope != "variable"]
 

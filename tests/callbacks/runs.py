@@ -51,7 +51,7 @@ class Adversaries(keras.Model):
 
         for part, optimizer in ((self.maker, self.of_maker), (self.judge, self.of_judge)):
             loss_fn = lambda: keras.ops.mean((self(data[0]) - data[1]) ** 2)  # noqa: E731
-            loss, gradients, variables = backend.differentiate(loss_fn, part.trainable_variables, lambda x: x)
+            loss, gradients, variables = backend.gradients.differentiate(loss_fn, part.trainable_variables, lambda x: x)
             optimizer.apply(gradients, variables)
         return {"loss": loss}
 

@@ -92,7 +92,7 @@ def test_a_lookup_that_the_loss_does_not_use_leaves_the_rows():
         return jnp.sum(look_up(layer, w, jnp.array([1])) * jax.lax.stop_gradient(look_up(layer, w, jnp.array([2]))))
 
     with ox.sparse_gradients(layer):
-        rows = backend.gradient(jax.grad(loss)(layer.embeddings.value), (5, 1), "float32", "table")
+        rows = backend.gradients.standardized(jax.grad(loss)(layer.embeddings.value), (5, 1), "float32", "table")
     assert type(rows) is Rows
     assert rows.indices.tolist() == [1]
 

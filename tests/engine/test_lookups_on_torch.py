@@ -144,7 +144,7 @@ def test_rows_are_safe_from_a_gradient_that_shares_their_memory():
 def test_without_a_private_part_of_pytorchs_the_lookup_is_its_own(monkeypatch):
     from keras_optx.frameworks.torch import lookups
 
-    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    monkeypatch.delattr(torch._C._functorch, "is_legacy_batchedtensor")
     monkeypatch.setattr(lookups, "FOR_ROWS", type(lookups.FOR_ROWS)("sparse gradients", **lookups.FOR_ROWS.paths))
     ours, theirs = (fitted(library.SGD(0.1)) for library in (ox, keras.optimizers))
     assert_close(ours.weights, snapshot(theirs.weights))

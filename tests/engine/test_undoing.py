@@ -239,5 +239,5 @@ def test_each_replica_keeps_its_own_statistics_sound(strategy):
         clean = normalizing(ox.SGD(0.05, gradient_accumulation_steps=2))  # Keras's cannot accumulate on replicas.
     train(model, (x, y), rollback := Rollback()), train(clean, (x[8:], y[8:]))
     for ours, theirs in zip(model.weights, clean.weights, strict=True):
-        np.testing.assert_allclose(*(snapshot(backend.copies(w)) for w in (ours, theirs)), atol=1e-5)
+        np.testing.assert_allclose(*(snapshot(backend.placement.copies(w)) for w in (ours, theirs)), atol=1e-5)
     assert rollback.count == 2

@@ -169,7 +169,7 @@ def run_program(program, columns, gradients, visit=Visit.DENSE):
     assert lowering.name == "native-cuda"
     runner, tensors = lowering.lower(job), []
     for g, (_, shape, w) in zip(gradients, job.targets, strict=True):
-        tensors.append(backend.gradient(tensor(g, w), shape, w.dtype, w.name))
+        tensors.append(backend.gradients.standardized(tensor(g, w), shape, w.dtype, w.name))
     with lowering.checked(lowering.admit(tensors, job.targets, [], []), job.targets) as checked:
         return np.array([norm.tolist() for norm in runner(checked, [])])
 

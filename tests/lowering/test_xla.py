@@ -249,6 +249,20 @@ def test_an_eager_step_writes_slots_in_place_and_spares_what_others_hold(lowerin
     assert_close([slot], [np.full(1 << 16, 1.9375)])
 
 
+@on_jax
+def test_the_count_of_references_tells_whether_a_caller_holds_a_slot():
+    """Python 3.14 counts fewer references than earlier versions, and a later one may change that again."""
+    from keras_optx.frameworks.jax.steps import _for_donation
+
+    slot = variable(np.zeros(4))
+    address = slot.value.unsafe_buffer_pointer()
+    assert _for_donation(slot).unsafe_buffer_pointer() == address
+    held = slot.value
+    assert _for_donation(slot).unsafe_buffer_pointer() != held.unsafe_buffer_pointer() == address
+    del held
+    assert _for_donation(slot).unsafe_buffer_pointer() == address
+
+
 @pytest.mark.exhaustive
 @on_jax
 @on_a_cpu

@@ -69,7 +69,7 @@ def test_the_sort_that_a_gpu_uses_agrees_with_ours(ops):
     indices = np.random.default_rng(0).zipf(1.2, 5000) % 100_000
     arguments = {"table_count": 1, "table_shapes": [[100_000]], "table_names": ["table"]}
     (ours,) = ops.OptxOrderRows(indices=[indices], values=[np.ones(5000)], **arguments)
-    for order in (ours, backend.sort_rows(indices)):
+    for order in (ours, backend.rows.sort(indices)):
         np.testing.assert_array_equal(order, [np.sort(indices), np.argsort(indices, stable=True)])
 
 

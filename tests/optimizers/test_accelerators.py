@@ -11,7 +11,7 @@ from helpers import BACKEND, ON_GPU, apply, no_warning, small_model, snapshot, v
 import keras_optx as ox
 from keras_optx import stacks
 from keras_optx.backends import backend
-from keras_optx.backends.base import Backend
+from keras_optx.backends.linalg import LinearAlgebra
 from keras_optx.lowering import rounding
 
 
@@ -28,17 +28,17 @@ def rounded_products(request, monkeypatch):
         listed = framework.config.list_logical_devices
         tpus = ["TPU:0"] if precision == "bf16" else []
         monkeypatch.setattr(framework.config, "list_logical_devices", lambda *kind: tpus if kind else listed())
-        monkeypatch.setattr(type(backend), "cuda_generations", lambda self: [9])
-    multiply, dropped = type(backend).product, {"tf32": 13, "bf16": 16}[precision]
+        monkeypatch.setattr(type(backend.linalg), "cuda_generations", lambda self: [9])
+    multiply, dropped = type(backend.linalg).product, {"tf32": 13, "bf16": 16}[precision]
 
     def product(self, a, b, *arguments, **keywords):
         is_asked = BACKEND == "jax" and framework.config.jax_default_matmul_precision == "highest"
-        if self.dtype_of(a) == "float32" and not is_asked:
+        if backend.dtype_of(a) == "float32" and not is_asked:
             a, b = rounding.nearest(a, dropped), rounding.nearest(b, dropped)
         return multiply(self, a, b, *arguments, **keywords)
 
-    monkeypatch.setattr(type(backend), "product", product)
-    monkeypatch.setattr(type(backend), "quadratic", Backend.quadratic)
+    monkeypatch.setattr(type(backend.linalg), "product", product)
+    monkeypatch.setattr(type(backend.linalg), "quadratic", LinearAlgebra.quadratic)
 
 
 def ill_conditioned(count, rows, columns, smallest=1e-3, seed=0):
@@ -209,4 +209,4 @@ def test_a_rocm_card_is_not_taken_for_a_generation_of_cuda(monkeypatch):
             framework.config.experimental, "get_device_details", lambda _: {"compute_capability": (9, 0)}
         )
     monkeypatch.setattr(type(backend), "is_cpu_only", lambda self: False)
-    assert not backend.has_bfloat16_products()
+    assert not backend.linalg.has_bfloat16_products()

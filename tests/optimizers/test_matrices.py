@@ -138,7 +138,7 @@ def test_the_last_good_basis_stays_when_a_decomposition_fails(name, kept, monkey
         if index == 3:
             good = slots_of(optimizer)[kept]
             monkeypatch.setattr(torch.linalg, "eigh", failing)
-            monkeypatch.setattr(type(backend), "orthonormal", lambda self, x: x * np.nan)
+            monkeypatch.setattr(type(backend.linalg), "orthonormal", lambda self, x: x * np.nan)
         apply(optimizer, step, variables)
     assert good.any()
     assert_same_bits([slots_of(optimizer)[kept]], [good])

@@ -78,7 +78,7 @@ class Servers:
             raise self._failure(index, "did not answer", error.message) from None
 
     def _ask(self, requests: Sequence[tuple[int, wire.Request]]) -> list[bytes]:
-        """Sends them all before it waits for any."""
+        """Sends all the requests before it waits for any answer."""
         with tf.device("CPU:0"):
             futures = [
                 self._clients[index].call(wire.METHOD, [tf.constant(request.encode())], wire.REPLY, self._timeout_ms)

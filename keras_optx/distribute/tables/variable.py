@@ -15,7 +15,7 @@ from keras_optx.frameworks.tensorflow import replicas
 
 
 class RemoteVariable(keras.Variable, Remote):
-    """It has the table's shape, but its `value` is a single number: something for a tape to watch.
+    """A table that servers hold. It has the table's shape, but its `value` is one number for a tape to watch.
 
     Every worker creates it at the same point, outside `strategy.run`.
     """
@@ -55,7 +55,7 @@ class RemoteVariable(keras.Variable, Remote):
         return rows
 
     def look_up(self, rows: tf.Tensor) -> tf.Tensor:
-        """Those rows. Their gradient comes back as this variable's, sparse."""
+        """Fetches rows from the servers. Their gradient comes back as this variable's sparse gradient."""
 
         @tf.custom_gradient
         def fetch(stand_in: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.IndexedSlices]]:
@@ -67,7 +67,7 @@ class RemoteVariable(keras.Variable, Remote):
         return fetch(tf.convert_to_tensor(self.value))
 
     def numpy(self) -> np.ndarray:
-        with backend.eagerly():
+        with backend.tracing.eagerly():
             return np.concatenate([self.read_rows(block) for block in self.blocks()])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:

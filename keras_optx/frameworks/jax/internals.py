@@ -110,7 +110,7 @@ def _lower(context: Any, *arguments: Any, choice: Choice) -> Any:
 
 
 def inputs_of(value: Any) -> Sequence[Any] | None:
-    """Of a value in MLIR. An argument's owner is a block, which has none."""
+    """The operands that a value in MLIR is computed from, or `None` for an argument."""
     operands = getattr(value.owner, "operands", None)
     return None if operands is None else list(operands)
 

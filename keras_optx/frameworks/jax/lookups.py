@@ -15,8 +15,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import keras
 
-from keras_optx.backends.types import Rows, Tensor
+from keras_optx.backends.sparse import Lookups
+from keras_optx.backends.types import Rows, Tensor, Variable
 from keras_optx.frameworks.jax import internals
 
 # By the id of an array, for as long as that lives.
@@ -36,11 +38,15 @@ def dense(gradient: Rows, shape: Sequence[int]) -> Tensor:
     return _added(jnp.zeros(shape, gradient.values.dtype), gradient)
 
 
-def look_up(table: Tensor, indices: Tensor) -> Tensor:
-    """`table` is being differentiated, and nothing else is being traced within that."""
-    handed_on, rows = _look_up()(_handed_on.get(id(table), table), indices)
-    _remember(_handed_on, table, handed_on)
-    return rows
+class JaxLookups(Lookups):
+    def can_look_up(self, table: Variable) -> bool:
+        return internals.is_being_differentiated(table.value)
+
+    def look_up(self, table: Variable, indices: Tensor, is_asked_for: bool) -> Tensor:
+        value, indices = table.value, keras.ops.convert_to_tensor(indices, sparse=False)
+        handed_on, rows = _look_up()(_handed_on.get(id(value), value), indices)
+        _remember(_handed_on, value, handed_on)
+        return rows
 
 
 def _remember(memory: dict[int, Any], array: Tensor, value: Any) -> None:

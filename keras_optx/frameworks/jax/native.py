@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.backends import Tensor, Variable, backend, stateless
 from keras_optx.backends.types import StepFunction
 from keras_optx.frameworks.jax import internals, steps
 from keras_optx.lowering.job import Job, Runner, Target, values_of
@@ -37,13 +37,15 @@ class _Place(NamedTuple):
 
 
 class JaxHost(NativeHost):
+    always_compiles = True
+
     def context(self) -> tuple[str | None, None]:
         return internals.FOR_NATIVE.absence, None
 
     def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
         if jax.default_backend() == "cpu":
             return _Place("cpu", is_forced)
-        return _Place("cuda", True) if is_forced and backend.cuda_generations() else None
+        return _Place("cuda", True) if is_forced and backend.linalg.cuda_generations() else None
 
     def on(self, place: _Place) -> "JaxLowering":
         return JaxLowering(place, _checked_architectures() if place.platform == "cuda" else [])
@@ -101,7 +103,7 @@ class JaxLowering(XlaLowering):
         return in_order(parts, weights, gradients, internals.inputs_of)
 
     def compile(self, step: StepFunction, variables: Sequence[Variable]) -> StepFunction:
-        pure = steps.pure(step, variables)
+        pure = stateless.pure(step, variables)
 
         def bound(step_of: Callable[[], Any], *arguments: Any) -> list[Tensor]:
             leaves, structure = jax.tree.flatten(arguments)

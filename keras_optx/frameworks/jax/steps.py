@@ -1,33 +1,18 @@
-"""Steps as JAX functions: pure, and jitted."""
+"""Steps as jitted JAX functions."""
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import keras
 
 from keras_optx.backends import keras_internals
+from keras_optx.backends.stateless import PureStep, assign
 from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable, padding_for
 
-PureStep = Callable[..., list[Tensor]]  # From the variables' values, and the step's arguments, to their new values.
 _WORTH_DONATING = 1 << 14  # Elements.
-
-
-def pure(action: Callable[..., Any], variables: Sequence[Variable]) -> PureStep:
-    def optimizer_step(values: list[Tensor], *arguments: Any) -> list[Tensor]:
-        with keras.StatelessScope(list(zip(variables, values, strict=True))):
-            action(*arguments)
-            return [v.value for v in variables]
-
-    return optimizer_step
-
-
-def assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        getattr(variable, "assign_as_it_is", variable.assign)(value)
 
 
 def is_traced(tensors: Any) -> bool:
@@ -35,7 +20,7 @@ def is_traced(tensors: Any) -> bool:
 
 
 def jitted(step: PureStep, variables: Sequence[Variable], in_a_trace: PureStep | None = None) -> StepFunction:
-    """Called eagerly, it writes large slots in place. Callers often keep the old value of a weight."""
+    """Jits `step`. An eager call writes large slots in place, but not weights, whose old values callers often keep."""
     slots = [i for i, v in enumerate(variables) if not v.trainable and math.prod(v.shape) >= _WORTH_DONATING]
     order = [*slots, *sorted(set(range(len(variables))) - set(slots))]
 
@@ -63,6 +48,8 @@ def _references(variable: Variable) -> int:
 
 
 class _SoleHolder:
+    """Holds a value as a variable does, to show how many references this Python counts when nobody else has one."""
+
     def __init__(self) -> None:
         self._value = object()
 
@@ -72,12 +59,15 @@ class _SoleHolder:
 
 
 def _for_donation(variable: Variable) -> Tensor:
-    """Donating deletes an array, so one that anyone else holds is copied first."""
+    """The variable's array, or a copy if anyone else holds it, since donating deletes the array.
+
+    Keras hands out the array itself, so only its count of references tells whether a caller has kept it.
+    """
     return variable.value if _references(variable) == _references(_SoleHolder()) else jnp.copy(variable.value)
 
 
 def _padded(gradient: Rows) -> Rows:
-    """With rows that the step drops."""
+    """Pads the gradient to a power of two, with rows that the step drops."""
     indices, values = gradient
     missing = padding_for(len(indices))
     widths = [(0, missing), *[(0, 0)] * (values.ndim - 1)]

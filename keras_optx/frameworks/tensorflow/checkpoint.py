@@ -65,7 +65,7 @@ class _InCheckpoint(blocks.Unread):
         self.dtype = np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        with backend.eagerly():
+        with backend.tracing.eagerly():
             return np.asarray(internals.take_saved(self._position, self._optimizer).numpy(), dtype)
 
     def restore_into(self, variable: Any) -> bool:

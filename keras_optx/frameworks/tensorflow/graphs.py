@@ -67,7 +67,7 @@ def _widened(gradient: Rows) -> Rows:
 
 
 def _padded(gradient: Rows) -> Rows:
-    """With rows that XLA drops."""
+    """Pads the gradient to a power of two, with rows that XLA drops."""
     (indices, values), count = _widened(gradient), gradient.indices.shape[0]
     if count is None:
         count = tf.size(indices)

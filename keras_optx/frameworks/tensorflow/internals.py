@@ -69,7 +69,7 @@ def has_apple_gpu() -> bool:
 
 
 def may_use_xla() -> bool:
-    """Keras's reasons for doing without it: Apple's GPUs have none, and it is not always deterministic."""
+    """Whether Keras would use XLA. Apple's GPUs have none, and it is not always deterministic."""
     return not has_apple_gpu() and not FOR_XLA.absence and not FOR_XLA.is_deterministic()
 
 
@@ -79,7 +79,7 @@ def _libraries() -> list[ctypes.CDLL]:
 
 
 def address_of(name: str) -> int | None:
-    """Of one of TensorFlow's C functions, if it exports that."""
+    """The address of one of TensorFlow's C functions, if TensorFlow exports it."""
     functions = (getattr(library, name) for library in _libraries() if hasattr(library, name))
     return ctypes.cast(next(functions, 0), ctypes.c_void_p).value
 
@@ -108,13 +108,13 @@ def is_saving_a_model() -> bool:
 
 
 def own_copy(mirrored: tf.Variable) -> tf.Variable:
-    """Inside `strategy.run`, this replica's."""
+    """This replica's copy of a variable, inside `strategy.run`."""
     FOR_STRATEGIES.require()
     return mirrored._get()
 
 
 def unwrapped(variable: tf.Variable) -> tf.Variable:
-    """Without the wrappers of central storage and parameter servers, which cache reads and redirect writes."""
+    """The variable within the wrappers of central storage and parameter servers, which cache reads and writes."""
     while "_v" in vars(variable):
         variable = variable._v
     return variable
@@ -125,7 +125,7 @@ def strategy_of(variable: tf.Variable) -> tf.distribute.Strategy | None:
 
 
 def shape_of(x: tf.Tensor) -> tuple[int | None, ...]:
-    """Many times faster than going through a `TensorShape`."""
+    """A tensor's shape, many times faster than by way of a `TensorShape`."""
     return tuple(x.shape) if FOR_EAGER_SPEED.absence else x._shape_tuple()
 
 
@@ -153,20 +153,20 @@ def restore_saved(position: Any, variable: Any) -> None:
 
 
 def saved_layout(position: Any) -> tuple[str, tuple[int, ...]]:
-    """The type and shape of one of those."""
+    """The type and shape of a saved child that the checkpoint has not restored."""
     (key,) = (attribute.checkpoint_key for attribute in position.object_proto.attributes)
     return position.checkpoint.dtype_map[key].name, tuple(position.checkpoint.shape_map[key])
 
 
 def take_saved(position: Any, on_behalf_of: Any) -> tf.Tensor:
-    """Its value. The checkpoint then counts it as restored, to that variable."""
+    """Reads a saved child's value. The checkpoint then counts the child as restored to the variable."""
     position.bind_object(on_behalf_of)
     (value,) = position.value_tensors().values()
     return value
 
 
 def call_unchecked(function: Any, tensors: list[tf.Tensor]) -> Any:
-    """The public call checks each argument again, which takes longer than a small model's step."""
+    """Calls a concrete function without checking its arguments, which takes longer than a small model's step."""
     if FOR_EAGER_SPEED.absence:
         return function(*tf.nest.pack_sequence_as(function.structured_input_signature[0], tensors))
     return function._call_flat(tensors, function.captured_inputs)

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_optx.backends import Rows, Tensor, Variable
+from keras_optx.backends import Rows, Tensor, Variable, backend
 from keras_optx.backends.types import StepFunction
 from keras_optx.frameworks.tensorflow import cluster, dataflow, graphs, internals, op_library, packs, replicas, xla
-from keras_optx.frameworks.tensorflow.backend import TensorFlowBackend
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit, values_of
 from keras_optx.lowering.native import NativeHost, NativeLowering
 from keras_optx.lowering.turns import Turn
@@ -19,7 +18,6 @@ from keras_optx.native import verdict
 from keras_optx.native.cache import Library
 from keras_optx.native.toolchain import NativeUnavailableError, find_compiler
 
-_backend = TensorFlowBackend()
 _SLOTS_WORTH_PACKING = 128
 
 
@@ -35,12 +33,12 @@ class TensorFlowHost(NativeHost):
     def context(self) -> tuple[str | None, Hashable]:
         if internals.FOR_NATIVE.absence:
             return internals.FOR_NATIVE.absence, None
-        if _backend.in_xla():
+        if backend.tracing.in_xla():
             return _obstacle_to_calls(), True
         return None, internals.is_saving_a_model() and "saving"
 
     def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
-        place = _Place(variables[0].device, _backend.in_xla())
+        place = _Place(variables[0].device, backend.tracing.in_xla())
         kind = tf.DeviceSpec.from_string(place.device).device_type
         is_cuda = kind == "GPU" and tf.test.is_built_with_cuda() and _visible_gpus()
         return place if kind == "CPU" or (is_cuda and (is_forced or not place.in_xla)) else None
@@ -65,7 +63,7 @@ class TensorFlowLowering(NativeLowering):
     def __init__(self, device: str) -> None:
         self._device = device
         self._library = op_library.load()
-        if _backend.is_asynchronous():
+        if backend.placement.is_asynchronous():
             cluster.require_ops(self._library, [*replicas.tasks("ps"), *replicas.tasks("worker")])
         if self._library.why_not_cpp and tf.DeviceSpec.from_string(device).device_type == "GPU":
             raise NativeUnavailableError(f"Our TensorFlow ops for a GPU are missing. {self._library.why_not_cpp}")
@@ -85,7 +83,7 @@ class TensorFlowLowering(NativeLowering):
                 columns=handles,
                 gradients=[g.values for g in gradients] if is_sparse else gradients,
                 orders=[g.order for g in gradients] if is_sparse else [],
-                scalars=[_backend.cast(scalar, "float64") for scalar in scalars],
+                scalars=[backend.cast(scalar, "float64") for scalar in scalars],
                 program=program.text,
                 visit=job.visit.value,
                 mark_column=job.mark_column,
@@ -94,7 +92,7 @@ class TensorFlowLowering(NativeLowering):
             if not program.norms:
                 return []
             norms.set_shape([len(program.norms), len(job.columns)])
-            return tf.unstack(_backend.cast(norms, _backend.scalar_dtype))
+            return tf.unstack(backend.cast(norms, backend.scalar_dtype))
 
         return run
 
@@ -103,8 +101,8 @@ class TensorFlowLowering(NativeLowering):
         is_plain = not self._on_gpu and not tf.distribute.has_strategy() and not internals.is_saving_a_model()
         is_worth_it = len(slots) >= _SLOTS_WORTH_PACKING and not internals.FOR_PACKS.absence
         if is_plain and is_worth_it and all(map(_is_at_hand, slots)):
-            return [*(_backend.resource(columns[0]).handle for columns in job.columns), packs.packed(slots)]
-        return [_backend.resource(column).handle for columns in job.columns for column in columns]
+            return [*(_handle_of(columns[0]) for columns in job.columns), packs.packed(slots)]
+        return [_handle_of(column) for columns in job.columns for column in columns]
 
     def turns(self, parts: Sequence[range], gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Turn]:
         """Every write waits for the check of a table's rows, which are the last that a backward pass gives."""
@@ -133,7 +131,7 @@ class TensorFlowLowering(NativeLowering):
     def _order(self, gradients: Sequence[Rows], targets: Sequence[Target]) -> Sequence[Tensor]:
         with tf.device(self._device):
             if self._on_gpu:
-                return [_backend.sort_rows(gradient.indices) for gradient in gradients]
+                return [backend.rows.sort(gradient.indices) for gradient in gradients]
             return self._library.ops.OptxOrderRows(
                 indices=[gradient.indices for gradient in gradients],
                 values=[gradient.values for gradient in gradients],
@@ -144,7 +142,7 @@ class TensorFlowLowering(NativeLowering):
 
 
 def _checked_architectures(device: str) -> list[int]:
-    """Those of the GPUs, if the device is one, once the kernels are known to work there."""
+    """The GPUs' architectures, or none if `device` is a CPU. Raises unless the kernels pass their check there."""
     spec = tf.DeviceSpec.from_string(device)
     gpus, index = _visible_gpus() if spec.device_type == "GPU" else {}, spec.device_index or 0
     if gpus:
@@ -153,7 +151,7 @@ def _checked_architectures(device: str) -> list[int]:
 
 
 def cuda_ordinal(index: int) -> int:
-    """Of a logical GPU, which `set_visible_devices` renumbers, and of which one card can hold several."""
+    """CUDA's number for a logical GPU. `set_visible_devices` renumbers those, and one card can hold several."""
     cards = tf.config.get_visible_devices("GPU")
     logical = [card for card in cards for _ in tf.config.get_logical_device_configuration(card) or [None]]
     return int(logical[min(index, len(logical) - 1)].name.rpartition(":")[2])  # Another host may have more.
@@ -165,6 +163,10 @@ def _visible_gpus() -> dict[str, int]:
     details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
     known = [(gpu.get("device_name", ""), gpu["compute_capability"]) for gpu in details if "compute_capability" in gpu]
     return {name: 10 * major + minor for name, (major, minor) in known}
+
+
+def _handle_of(variable: Variable) -> Tensor:
+    return backend.placement.copies(variable)[0].handle
 
 
 def _is_at_hand(slot: Variable) -> bool:

@@ -72,7 +72,7 @@ def _load() -> OpLibrary:
 
 
 def _thread_count() -> int:
-    """As TensorFlow counts those that share one operation."""
+    """The number of threads that TensorFlow gives to one operation."""
     from_environment = os.environ.get("TF_NUM_INTRAOP_THREADS", "").strip()
     chosen = tf.config.threading.get_intra_op_parallelism_threads()
     return chosen or (from_environment.isdecimal() and int(from_environment)) or system.usable_cores()

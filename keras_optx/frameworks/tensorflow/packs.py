@@ -48,7 +48,7 @@ def _stacked(handles: list[tf.Tensor]) -> tf.Tensor:
 
 
 def packed(slots: Sequence[Variable]) -> tf.Tensor:
-    """It lives as long as the first of these Keras variables."""
+    """The slots' handles as one tensor, which lives as long as the first slot."""
     packs, key = slots[0].__dict__.setdefault(_KEPT_ON, _Packs()), tuple(map(id, slots))
     if key not in packs:
         packs[key] = Pack(slots)

@@ -1,7 +1,7 @@
 """Where TensorFlow's variables are, in terms of Keras's."""
 
 import contextlib
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,14 +20,13 @@ def inner(variable: Variable) -> tf.Variable:
 
 
 class TensorFlowPlacement(Placement):
+    is_asynchronous = staticmethod(replicas.is_asynchronous)
+    replica_count = staticmethod(replicas.count)
+    once = staticmethod(replicas.once)
+    together = staticmethod(replicas.together)
+
     def check_context(self, own: Variable, variables: Sequence[Variable]) -> None:
         replicas.check(inner(own), [inner(variable) for variable in variables])
-
-    def is_asynchronous(self) -> bool:
-        return replicas.is_asynchronous()
-
-    def replica_count(self) -> int:
-        return replicas.count()
 
     def has_other_workers(self) -> bool:
         return replicas.count() > len(tf.distribute.get_strategy().extended.worker_devices)
@@ -54,14 +53,20 @@ class TensorFlowPlacement(Placement):
     def at(self, site: Hashable) -> AbstractContextManager[Any]:
         return tf.device(site) if isinstance(site, str) else contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def beside(self, variable: Variable, to_copy: bool = False, owner: int | None = None) -> Iterator[None]:
+        # A variable that was made in the trace in progress gets its value when that ends, and so must its copy.
+        with tf.init_scope():
+            must_wait = to_copy and not self.copies(variable)[0].is_initialized()
+        with contextlib.nullcontext() if must_wait else tf.init_scope(), replicas.beside(inner(variable), owner):
+            yield
+
+    def recurring_names(self) -> AbstractContextManager[Any]:
+        # TensorFlow keeps a kernel of some 100 KiB for each name that it has ever seen. The slash drops the scope.
+        return tf.variable_creator_scope(lambda create, **given: create(**{**given, "name": f"{given['name']}/"}))
+
     def shares(self, variable: Variable) -> int:
         return 1 if isinstance(variable, Remote) else replicas.shares(inner(variable))
-
-    def once(self, action: Callable[[], Any]) -> None:
-        replicas.once(action)
-
-    def together(self, step: Callable[[list[Any]], None], gradients: list[Any]) -> None:
-        replicas.together(step, gradients)
 
     def summed(self, gradients: Sequence[Any], variables: Sequence[Variable], but: Container[int] = ()) -> list[Any]:
         results, reduced = list(gradients), []

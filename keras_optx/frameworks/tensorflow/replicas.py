@@ -51,7 +51,7 @@ def is_asynchronous() -> bool:
 
 
 def tasks(job: str) -> list[str]:
-    """Those of one job in the cluster that this process is connected to."""
+    """The tasks of one job, in the cluster that this process is connected to."""
     with tf.init_scope():
         devices = [tf.DeviceSpec.from_string(device.name) for device in tf.config.list_logical_devices("CPU")]
     return [f"/job:{job}/task:{index}" for index in sorted({device.task for device in devices if device.job == job})]
@@ -150,7 +150,7 @@ def _as_received(total: Any, own: Any) -> Any:
 
 
 def _all_reduce(values: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
-    """One call, whose tensors the strategy packs into one."""
+    """Sums the values over the replicas in one call, whose tensors the strategy packs into one."""
     if replica := context():
         return [(total,) for total in replica.all_reduce("SUM", [own for (own,) in values])]
     strategy = tf.distribute.get_strategy()
@@ -204,7 +204,7 @@ def broadcast(variables: Sequence[tf.Variable]) -> None:
 
 
 def scope_of(variable: tf.Variable) -> Any:
-    """That of the variable's strategy, unless there is none or we are in it."""
+    """The scope of the variable's strategy, unless there is none or we are in it."""
     strategy = internals.strategy_of(variable)
     return strategy.scope() if strategy and not tf.distribute.has_strategy() else contextlib.nullcontext()
 

@@ -27,10 +27,10 @@ class TensorFlowUndoing(undoing.Undoing):
             make_train_function()
 
     def count(self) -> int:
-        return 0 if self._counts is None else max(int(copy[0]) for copy in backend.copies(self._counts))
+        return 0 if self._counts is None else max(int(copy[0]) for copy in backend.placement.copies(self._counts))
 
     def _protected(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @backend.untraced
+        @backend.tracing.untraced
         def train_step(data: Any) -> Any:
             variables = undoing.statistics_of(self.model)
             before, counters = {id(v): _read(v) for v in variables}, list(map(_read, self.counters))
@@ -45,7 +45,7 @@ class TensorFlowUndoing(undoing.Undoing):
 
     def _undo(self, variables: Sequence[Variable], before: Reading) -> None:
         if self.terms.accumulates and (new := [v for v in variables if id(v) not in self._windows]):
-            backend.once(functools.partial(self._add_windows, new))
+            backend.placement.once(functools.partial(self._add_windows, new))
         held = [self._windows.get(id(variable)) for variable in variables]
         counts = None if self._counts is None else _read(self._counts)
         memory = Memory([window and Window(*map(_read, window)) for window in held], counts)
@@ -58,17 +58,17 @@ class TensorFlowUndoing(undoing.Undoing):
 
     def _add_windows(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
-            with backend.beside(variable):
+            with backend.placement.beside(variable):
                 self._windows[id(variable)] = Window(*(_zeros(variable.shape, variable.dtype) for _ in Window._fields))
 
 
 def _zeros(shape: Sequence[int], dtype: str) -> keras.Variable:
-    with backend.recurring_names():
+    with backend.placement.recurring_names():
         return keras.Variable("zeros", shape, dtype, trainable=False, autocast=False, name="undoing")
 
 
 def _read(variable: Variable) -> Tensor:
-    (own,) = backend.copies(variable)
+    (own,) = backend.placement.copies(variable)
     return tf.raw_ops.ReadVariableOp(resource=own.handle, dtype=own.dtype)
 
 

@@ -28,7 +28,7 @@ _GET_API, _CPP_INTERFACE = "XLA_FFI_GetApi", "xla/ffi/api/ffi.h"
 
 @functools.cache
 def has_custom_calls() -> bool:
-    """TensorFlow 2.19 lacks their interface, and on Windows and macOS it is not exported."""
+    """Whether XLA takes custom calls. TensorFlow 2.19 lacks their interface, and only Linux's build exports it."""
     return Path(tf.sysconfig.get_include(), _CPP_INTERFACE).exists() and bool(internals.address_of(_GET_API))
 
 
@@ -82,7 +82,7 @@ def custom_call(
     aliased: Sequence[int] = (),
     attributes: Mapping[str, int | str] | None = None,
 ) -> list[Tensor]:
-    """As a module of StableHLO, the one way that TensorFlow has. Results after the first may be `aliased` operands."""
+    """Emits a custom call as a module of StableHLO. Results after the first may be `aliased` operands."""
     inputs, outputs = list(map(_type, operands)), ", ".join(map(_type, results))
     names = [f"%a{i}" for i in range(len(inputs))]
     aliases = ", ".join(

@@ -28,7 +28,7 @@ _exchanges: "weakref.WeakKeyDictionary[Any, _Exchange]" = weakref.WeakKeyDiction
 
 
 def send_by_rows(parallel: Any, tables: Sequence[Sequence[Tensor]] | None, is_new: bool) -> None:
-    """Every process calls it with the same `Tables`. Those that only had better are left to a communication hook."""
+    """Has `Tables` averaged by rows, alike in every process. With a communication hook, only those that need it."""
     if parallel not in _exchanges:
         is_supported = not lookups.FOR_ROWS.absence and all(hasattr(parallel, name) for name in PRIVATE_PARTS)
         if tables is None or not is_supported:
@@ -54,7 +54,7 @@ class _Exchange:
         self._is_armed = self._has_accumulated = self._is_queued = False
 
     def choose(self, parallel: Any, needed: Sequence[Tensor], preferred: Sequence[Tensor]) -> None:
-        """It also takes in variables that were unfrozen, which DDP would leave to each process."""
+        """Sets which tables go by rows, and has DDP reduce the rest, including any that have been unfrozen."""
         self._needed, self._preferred = needed, preferred
         parameters, chosen = _trainable(parallel), set(_ids([*needed, *(() if parallel._comm_hooks else preferred)]))
         tables, reduced = [x for x in parameters if id(x) in chosen], [x for x in parameters if id(x) not in chosen]

@@ -39,7 +39,7 @@ class Columns:
         self.changes = 0
 
     def admit(self) -> bool:
-        """Whether they are plain. Raises if one no longer holds what its variable was made with."""
+        """Whether all the tensors are plain. Raises if one no longer holds what its variable was made with."""
         tensors = keras_internals.tensors_of(self._variables)
         weights = tensors[:: self._stride]
         if self.lie_flat and all(map(operator.is_, tensors, self.tensors)):

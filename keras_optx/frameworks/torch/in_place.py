@@ -28,7 +28,7 @@ _MOST_BYTES_KEPT = 1 << 24  # Between steps. Laying out small variables takes lo
 
 
 class _Sizes(NamedTuple):
-    """In elements."""
+    """The sizes, in elements, by which variables are cut up or bundled."""
 
     piece: int
     small: int  # Up to here, copying a variable costs less than calling each operation for it.

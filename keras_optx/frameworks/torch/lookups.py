@@ -11,11 +11,12 @@ import keras
 import torch
 import torch.distributed
 
+from keras_optx.backends import keras_internals
 from keras_optx.backends.private import PrivateParts
-from keras_optx.backends.types import Rows, Tensor
+from keras_optx.backends.sparse import Lookups
+from keras_optx.backends.types import Rows, Tensor, Variable
 
 _aten = torch.ops.aten
-_SOLE_USE = 2  # A storage is held by its tensor, and by the Python object that is asked.
 _FACTS = ("shape", "dtype", "device", "layout", "ndim", "is_sparse", "is_cuda", "requires_grad", "grad_fn")
 _NEED_NO_VALUES = {getattr(torch.Tensor, name).__get__ for name in _FACTS} | {torch.Tensor.size, torch.Tensor.dim}
 FOR_ROWS = PrivateParts(
@@ -23,14 +24,11 @@ FOR_ROWS = PrivateParts(
     "torch:Tensor._make_wrapper_subclass",
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
-    "torch:UntypedStorage._cdata",
     "torch:_C.DisableTorchFunctionSubclass",
     "torch:_C._are_functorch_transforms_active",
     "torch:_C._functorch.is_legacy_batchedtensor",
-    "torch:_C._storage_Use_Count",
     "torch:autograd.Variable._execution_engine.queue_callback",
     "torch:autograd.forward_ad._current_level",
-    "torch:utils._pytree.tree_map",
 )
 
 
@@ -56,7 +54,7 @@ class RowGradient(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """What Python does to it."""
+        """Handles calls from Python, which fill the gradient unless they only ask for its shape or the like."""
         if function in _NEED_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
@@ -64,7 +62,7 @@ class RowGradient(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """What autograd does to it: adding up the gradients of several lookups, and storing the sum in `.grad`."""
+        """Handles autograd's calls, which add up the gradients of several lookups and store the sum in `.grad`."""
         if not kwargs and all(map(has_rows, args)):
             parts = tuple(part for gradient in args for part in gradient.parts)
             if function in (_aten.detach.default, _aten.add.Tensor):
@@ -84,26 +82,34 @@ def plain(x: Any) -> Any:
 
 
 def _on_filled(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    args, kwargs = torch.utils._pytree.tree_map(plain, (args, kwargs or {}))
-    return function(*args, **kwargs)
+    return function(*_all_plain(args), **{name: _all_plain(x) for name, x in (kwargs or {}).items()})
+
+
+def _all_plain(x: Any) -> Any:
+    if isinstance(x, list):
+        return list(map(_all_plain, x))
+    return tuple(map(_all_plain, x)) if isinstance(x, tuple) else plain(x)
 
 
 def _dense(gradient: Rows, shape: Sequence[int]) -> Tensor:
     return _aten.embedding_dense_backward(gradient.values, gradient.indices, shape[0], -1, False)
 
 
-def can_look_up(table: Tensor) -> bool:
-    """Whether plain autograd, and nothing else, is recording."""
-    if FOR_ROWS.absence:
-        return False
-    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    is_plain = type(table) is torch.nn.Parameter and table.device.type in ("cpu", "cuda")
-    return is_plain and torch.is_grad_enabled() and not is_transformed
+class TorchLookups(Lookups):
+    def are_visible(self) -> bool:
+        return not (torch.compiler.is_compiling() or keras_internals.is_model_parallel())
 
+    def can_look_up(self, table: Variable) -> bool:
+        """Whether plain autograd, and nothing else, is recording."""
+        if FOR_ROWS.absence:
+            return False
+        is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+        is_plain = type(value := table.value) is torch.nn.Parameter and value.device.type in ("cpu", "cuda")
+        return is_plain and torch.is_grad_enabled() and not is_transformed
 
-def look_up(table: Tensor, indices: Any, is_asked_for: bool) -> Tensor:
-    indices = keras.ops.convert_to_tensor(indices).long()
-    return _Lookup.apply(table, torch.where(indices < 0, indices + table.shape[0], indices), is_asked_for)
+    def look_up(self, table: Variable, indices: Any, is_asked_for: bool) -> Tensor:
+        indices = keras.ops.convert_to_tensor(indices).long()
+        return _Lookup.apply(table.value, torch.where(indices < 0, indices + table.shape[0], indices), is_asked_for)
 
 
 class _Lookup(torch.autograd.Function):
@@ -120,35 +126,19 @@ class _Lookup(torch.autograd.Function):
             return _dense(Rows(indices, values), shape), None, None
         if context.is_asked_for and _takes_sparse(table):
             return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=False), None, None
-        return RowGradient([Rows(indices, _own(values))], shape), None, None
+        # The rows are copied, since autograd may make the same memory another variable's `.grad`, which gets written.
+        return RowGradient([Rows(indices, values.clone())], shape), None, None
 
 
 def _is_batched(x: Tensor) -> bool:
     return torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(x)
 
 
-def _own(values: Tensor) -> Tensor:
-    """Another variable's `.grad` may turn out to be the same memory, and be written. A copy is made only then."""
-    if _is_distributed():  # DDP writes before the backward pass has ended.
-        return values.clone()
-    values = values.detach()
-
-    def copy_if_shared() -> None:
-        if torch._C._storage_Use_Count(values.untyped_storage()._cdata) > _SOLE_USE:
-            values.set_(values.clone())
-
-    at_end_of_backward(copy_if_shared)
-    return values
-
-
 def at_end_of_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 def _takes_sparse(table: Tensor) -> bool:
     """Whether only the code that asked for a sparse tensor will get it: neither a hook, nor DDP."""
-    return not (table._backward_hooks or table._post_accumulate_grad_hooks or _is_distributed())
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not (table._backward_hooks or table._post_accumulate_grad_hooks or is_distributed)

@@ -1,50 +1,37 @@
-"""The roles of the parameters of PyTorch's own modules, which Keras wraps in variables that have no names."""
+"""PyTorch's own modules within a Keras model."""
 
-from collections.abc import Hashable
+from typing import Any
 
 import keras
-from torch import nn
+import numpy as np
+import torch
 
-from keras_optx.backends import Variable, keras_internals
-from keras_optx.settings import roles
-from keras_optx.settings.roles import Role
+from keras_optx.backends import keras_internals
+from keras_optx.backends.modules import Modules
+from keras_optx.backends.types import Part, Tensor
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_LINEAR = (nn.Linear, *_CONVOLUTIONS, *_TRANSPOSED)
-
-
-def roles_in(wrapper: keras.layers.TorchModuleWrapper, gives_output: bool) -> dict[Hashable, Role]:
-    variables = keras_internals.own_weights(wrapper)
-    variable_of = dict(zip(map(id, keras_internals.tensors_of(variables)), variables, strict=True))
-    last = _last_with_parameters(wrapper.module) if gives_output else None
-    found: dict[Hashable, Role] = {}
-    for module in wrapper.module.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if (variable := variable_of.get(id(parameter))) is not None:
-                role = _read(module, name, variable) or roles.guess(variable, name)
-                found.setdefault(id(variable), role.as_head() if module is last and isinstance(last, _LINEAR) else role)
-    return found
+_BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 
 
-def _read(module: nn.Module, name: str, variable: Variable) -> Role | None:
-    first, rest = (0,), tuple(range(1, len(variable.shape)))
-    if roles.is_a_norm(module):
-        return Role("norm")
-    if "bias" in name.split("_"):  # As in a recurrent module's `bias_ih_l0`.
-        return Role("bias")
-    if name != "weight":
-        return None
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return Role("embedding", first, rest)
-    if isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED)) and 1 < module.groups == module.in_channels:
-        return Role("other")
-    if isinstance(module, _TRANSPOSED):
-        return Role("matrix", first, rest)
-    return Role("matrix", rest, first) if isinstance(module, (*_LINEAR, nn.Bilinear)) else None
+class TorchModules(Part, Modules):
+    def named_buffers(self, model: keras.Model) -> dict[tuple[Any, str], Tensor]:
+        layers = keras_internals.all_layers(model)  # PyTorch does not see those that are in a list.
+        return {
+            (module, name): buffer
+            for module in dict.fromkeys(module for layer in layers for module in layer.modules())
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.layout == torch.strided
+        }
 
+    def fill_buffer(self, buffer: Tensor, value: Tensor | np.ndarray) -> None:
+        dtype = self.backend.dtype_of(buffer)
+        buffer.detach().copy_(value if torch.is_tensor(value) else self.backend.constant(value, dtype))
 
-def _last_with_parameters(module: nn.Module) -> nn.Module:
-    """Only a `Sequential` tells the order in which its parts run."""
-    parts = [part for part in module if list(part.parameters())] if isinstance(module, nn.Sequential) else []
-    return _last_with_parameters(parts[-1]) if parts else module
+    def batch_norms(self, layer: keras.Layer) -> list[Any]:
+        modules = layer.module.modules() if isinstance(layer, keras.layers.TorchModuleWrapper) else ()
+        return [module for module in modules if isinstance(module, _BATCH_NORMS) and module.track_running_stats]
+
+    def roles(self, wrapper: keras.Layer, gives_output: bool) -> dict[Any, Any]:
+        from keras_optx.frameworks.torch import roles
+
+        return roles.roles_in(wrapper, gives_output)

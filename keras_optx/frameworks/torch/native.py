@@ -44,7 +44,7 @@ class TorchHost(NativeHost):
 
 
 class TorchLowering(NativeLowering):
-    """What is the same on every device."""
+    """The part of PyTorch's native lowering that is the same on every device."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -128,7 +128,7 @@ class CudaLowering(TorchLowering):
         kernels.add_cuda_image(self._library, program, self._architecture)
 
     def order(self, indices: Tensor, target: Target) -> Tensor:
-        return backend.sort_rows(indices)
+        return backend.rows.sort(indices)
 
     def run(self, call: host_library.Call) -> None:
         while True:

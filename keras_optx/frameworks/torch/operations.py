@@ -17,7 +17,7 @@ class _Operation(NamedTuple):
 
 
 class Operations:
-    """For a program that is elementwise, and whose columns all have its own type."""
+    """PyTorch's in-place operations for a program that is elementwise, and whose columns all have its type."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -58,7 +58,7 @@ class Operations:
 
 
 def _fused(program: Program) -> dict[int, _Operation]:
-    """By node. Each operation is a pass over memory, so a sum takes in a term that nothing else needs."""
+    """The operation for each node. Each is a pass over memory, so a sum takes in a term that nothing else needs."""
     nodes = program.nodes
     computed = [i for i in program.needed(program.results) if program.levels[i] > Level.UNIFORM and nodes[i].inputs]
     uses = collections.Counter([*program.results, *(source for i in computed for source in nodes[i].inputs)])

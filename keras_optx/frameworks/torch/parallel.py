@@ -56,7 +56,7 @@ class OwnedSlot(keras.Variable):
 
 
 def _meet() -> None:
-    """Not by a collective, which another process that has gone on training would answer with its gradients."""
+    """Waits for all processes. A collective would be answered with gradients by one that has gone on training."""
     store = torch.distributed.group.WORLD.get_group_store()
     meeting, earlier = divmod(store.add("keras_optx/arrivals", 1) - 1, count())
     if earlier == count() - 1:
@@ -83,7 +83,7 @@ def unsplit(x: Tensor) -> Tensor:
 
 
 def _cuts(placement: Any) -> bool:
-    """Its own `is_shard` denies it for the strided kind, which FSDP makes of what tensor parallelism has split."""
+    """Whether a placement splits the tensor. `is_shard` misses the strided kind, which FSDP can make."""
     return not (placement.is_replicate() or placement.is_partial())
 
 

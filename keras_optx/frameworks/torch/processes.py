@@ -44,10 +44,10 @@ class AmongProcesses(Lowering):
     def lower(self, job: Job) -> Runner:
         weights = [columns[0].value for columns in job.columns]
         meshes = {x.device_mesh for x in weights if parallel.is_split(x)}
-        cuts_rows = any(max(backend.shards_of(columns[0])[1:], default=1) > 1 for columns in job.columns)
+        cuts_rows = any(max(backend.placement.shards_of(columns[0])[1:], default=1) > 1 for columns in job.columns)
         if meshes and (job.program.functions or len(meshes) > 1 or (cuts_rows and job.program.has_row_values)):
             return _on_whole_tensors(job)
-        here = [i for i in range(len(weights)) if backend.holds_share(job.owners.get(i))]
+        here = [i for i in range(len(weights)) if backend.placement.holds_share(job.owners.get(i))]
         columns = [list(map(self._view, job.columns[i])) for i in here]
         inner = self._inner.lower(dataclasses.replace(job, columns=columns, first=0, owners={})) if here else None
         groups = meshes.pop().get_all_groups() if meshes else [None] if job.owners else []

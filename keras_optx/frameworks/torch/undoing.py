@@ -124,7 +124,7 @@ class TorchUndoing(undoing.Undoing):
     def _all(self) -> dict[Key, Tensor]:
         variables = undoing.statistics_of(self.model)
         self._variables = _writable(dict(zip(map(id, variables), keras_internals.tensors_of(variables), strict=True)))
-        found = self._tensors([*self._variables, *backend.named_buffers(self.model)])
+        found = self._tensors([*self._variables, *backend.modules.named_buffers(self.model)])
         return {key: x for key, x in found.items() if x.is_floating_point() or x.numel() <= SMALL}
 
     def _tensors(self, keys: Collection[Key]) -> dict[Key, Tensor]:
@@ -152,7 +152,7 @@ def _forms(tensors: Mapping[Key, Tensor]) -> dict[Key, tuple[torch.Size, torch.d
 
 
 def _mark(x: Tensor) -> tuple[int, int]:
-    """It changes when the tensor is replaced or written."""
+    """A value that changes when the tensor is replaced or written."""
     return x.data_ptr(), x._version  # noqa: SLF001
 
 

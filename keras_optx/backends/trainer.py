@@ -1,0 +1,43 @@
+"""How Keras's `fit` works on a backend, and what resuming a run needs from the framework."""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from keras_optx.backends.types import Variable
+
+# The tables whose gradients have to be sent as rows, and those that gain from it. `None` without an optimizer of ours.
+Tables = tuple[list[Variable], list[Variable]] | None
+
+
+class Trainer:
+    # Whether `fit` takes the values out of the variables, and pairs them up with the variables again by position.
+    is_stateless = hasattr(keras.Model, "state_sync")
+    donates_state = False  # Whether a step deletes the arrays that it was given.
+    keeps_its_trace = False  # Whether `fit` would miss that layers have been frozen or unfrozen.
+    has_uncompiled_graphs = False  # Whether a traced step can leave some of its parts out of XLA.
+
+    def preparing_to_train(self, model: Any, tables: Callable[[], Tables]) -> AbstractContextManager[Any]:
+        """A scope for Keras to make the model's step in. Where processes average gradients, `tables` go by rows."""
+        return contextlib.nullcontext()
+
+    def mend_after_failed_step(self, model: keras.Model, error: BaseException, *arguments: Any) -> None:
+        """Leaves the model usable after its `train_function`, which was given those arguments, has raised."""
+
+    def checkpointing(self, engine: Any, io: Any) -> Any:
+        """What `tf.train.Checkpoint` sees of an optimizer, or `None` on another framework."""
+        return None
+
+    def random_state(self) -> Any:
+        """The state of the framework's global random generators, as arrays."""
+        return None
+
+    def set_random_state(self, state: Any) -> None:
+        """Restores what `random_state` returned."""
+
+    def tracing_with_seed(self, seed: int | None) -> AbstractContextManager[int]:
+        """A scope in which traced functions draw from `seed`, or else from the global seed or a new one."""
+        raise NotImplementedError

@@ -1,0 +1,37 @@
+"""The backend for MLX. Its step runs on `keras.ops`, and `mx.compile` fuses that together with the rest of `fit`."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from keras_optx.backends.base import Backend
+from keras_optx.backends.stateless import FunctionalGradients
+from keras_optx.backends.tracing import Tracing
+from keras_optx.backends.types import Tensor
+
+
+class MlxBackend(Backend):
+    functions = {
+        **Backend.functions,
+        # `contiguous` is a barrier to fusion. Without it, MLX 0.32 fails to compile some steps, with an `IndexError`.
+        "unstack": lambda x: mx.unstack(mx.contiguous(x)),
+    }
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gradients = MlxGradients(self)
+        self.tracing = MlxTracing()
+
+
+class MlxGradients(FunctionalGradients):
+    value_and_grad = staticmethod(mx.value_and_grad)
+
+
+class MlxTracing(Tracing):
+    def current_trace(self, tensors: Sequence[Tensor]) -> object | None:
+        """MLX tells that an array belongs to a trace only by refusing to evaluate it."""
+        try:
+            mx.eval(tensors)
+        except ValueError:
+            return self
+        return None
