@@ -8,7 +8,7 @@ import keras
 import keras_optx
 from keras_optx import lowering
 from keras_optx.backends import backend
-from keras_optx.commands import comparison
+from keras_optx.commands.check import report
 from keras_optx.native import cache, nvrtc, toolchain
 
 
@@ -58,7 +58,7 @@ def info() -> None:
 def check() -> None:
     """Compares each way of running a step with Keras's optimizers, and times it. It fails if one differs."""
     has_native = _print_facts()
-    if not comparison.report(has_native):
+    if not report(has_native):
         sys.exit("keras-optx: a step does not agree with Keras. Please report all that is printed above.")
 
 

@@ -105,7 +105,7 @@ def sanitizers_of(backend):
     start = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "TF_GPU_ALLOCATOR=cuda_malloc", sanitizer, "--error-exitcode=1"]
     # It would also attach to the compilers that XLA starts, which ends the process.
     ours_alone = ["--kernel-name=kns=optx_", "--target-processes=application-only"]
-    step = [*ours_alone, *python("-m", "keras_optx.commands.first_use", "gpu:0", "native-cuda")]
+    step = [*ours_alone, *python("-m", "keras_optx.commands.check", "gpu:0", "native-cuda")]
     tools = ("memcheck", "racecheck", "synccheck") if sanitizer else ()
     return [Check(backend, tool, [*start, f"--tool={tool}", *step]) for tool in tools]
 

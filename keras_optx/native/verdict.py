@@ -16,7 +16,7 @@ from keras_optx.native.toolchain import NativeUnavailableError, find_compiler, r
 CHECKING = "KERAS_OPTX_CHECKING"
 MISMATCH = 65  # The child's exit status if the numbers differ.
 STARTED = "The native steps begin."  # It prints this once it is known to have the device.
-_PROGRAM = "keras_optx.commands.first_use"  # By name, since it uses the whole package.
+_PROGRAM = "keras_optx.commands.check"  # By name, since it uses the whole package.
 COMMAND = [sys.executable, "-m", _PROGRAM]
 _TIME_LIMIT_SECONDS = 600
 _PASSED = b"passed"
@@ -68,7 +68,7 @@ class _Verdict(Artifact):
         # The child got no device: this process may have all of a GPU's memory, or the sole right to it.
         os.environ[CHECKING] = "1"
         try:
-            difference = pkgutil.resolve_name(f"{_PROGRAM}:compare")(self._device, self._kind.lowering)
+            difference = pkgutil.resolve_name(f"{_PROGRAM}:in_this_process")(self._device, self._kind.lowering)
         except Exception as error:
             raise NativeUnavailableError(f"The check of the {self._kind.kernels} could not run: {error!r}") from error
         finally:

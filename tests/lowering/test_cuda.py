@@ -279,11 +279,11 @@ def test_a_failed_launch_is_an_exception(emulator, monkeypatch):
 
 
 def test_the_first_use_check_itself_passes(emulator):
-    from keras_optx.commands import first_use
+    from keras_optx.commands import check
 
     before = cuda_emulator.number("launches").value
     try:
-        first_use.main("cpu", "native-cuda")
+        check.main("cpu", "native-cuda")
     finally:
         ox.set_lowering(None)
     assert cuda_emulator.number("launches").value > before

@@ -4,12 +4,12 @@ import sys
 import uuid
 
 import pytest
-from forks import TRAIN, run_python
-from helpers import ON_CUDA, apply, fit, no_warning, recorded_jobs, small_model, variable
+from forks import TRAIN, on_two_processes, run_python
+from helpers import ON_CUDA, apply, fit, needs_processes, no_warning, recorded_jobs, small_model, variable
 
 import keras_optx as ox
 from keras_optx import lowering, system
-from keras_optx.commands import first_use
+from keras_optx.commands import check
 from keras_optx.ir.codes import CODES
 from keras_optx.ir.program import HALF_DTYPES
 from keras_optx.lowering import Visit
@@ -28,7 +28,7 @@ def untried(monkeypatch):
 @pytest.mark.once
 def test_it_takes_in_every_kind_of_kernel():
     with recorded_jobs() as jobs:
-        assert first_use.compare("cpu:0", "native-cpu") is None
+        assert check.in_this_process("cpu:0", "native-cpu") is None
     for is_dense in (True, False):
         written = {
             job.program.storage[column]
@@ -51,7 +51,7 @@ def test_it_sees_a_fault_in_one_kind_alone(monkeypatch):
 
     monkeypatch.setattr(kernels, "kernel_source", faulty)
     monkeypatch.setattr(kernels, "kernel_address", kernels.kernel_address.__wrapped__)
-    assert "8bit" in first_use.compare("cpu:0", "native-cpu")
+    assert "8bit" in check.in_this_process("cpu:0", "native-cpu")
 
 
 @pytest.mark.once
@@ -88,11 +88,22 @@ def test_it_passes_in_the_users_process_within_a_trace_under_a_strategy(strategy
     monkeypatch.setattr(lowering, "_failed_devices", set())
     monkeypatch.setattr(sys.modules["tensorflow"], "__version__", f"2.99.{uuid.uuid4().int}")
     monkeypatch.setattr(verdict, "COMMAND", [sys.executable, "-c", "raise SystemExit('The device is busy.')"])
-    cases = first_use._cases
-    monkeypatch.setattr(first_use, "_cases", lambda: cases()[:1])
+    cases = check._cases
+    monkeypatch.setattr(check, "_cases", lambda: cases()[:1])
     with strategy.scope():
         model = small_model()
         model.compile(ox.SGD(), "mse")
     with no_warning("portable"):
         fit(model)
     assert model.optimizer.lowering == "native-cpu"
+
+
+@pytest.mark.once
+@pytest.mark.slow
+@needs_processes
+def test_one_process_of_a_group_checks_without_the_others(tmp_path):
+    code = """
+    from keras_optx.commands import check
+    print(rank or check.in_this_process("cpu:0", "native-cpu"))
+    """
+    assert on_two_processes(code, tmp_path) == ["None\n", "1\n"]

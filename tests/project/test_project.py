@@ -96,16 +96,16 @@ def test_info_says_why_and_builds_nothing(tmp_path):
 def test_check_passes_right_steps_and_fails_on_a_wrong_or_a_broken_one():
     code = """
         import runpy, keras_optx as ox
-        from keras_optx.commands import comparison
-        comparison._ROWS, comparison._WIDTH = 300, 32
-        ox.Adagrad, ox.AdamW = (lambda **_: ox.Adadelta()), None
+        from keras_optx.commands import check
+        check._ROWS_TO_TIME = 40
+        ox.Adagrad, ox.AdamW = (lambda *_, **__: ox.Adadelta()), None
         runpy.run_module("keras_optx", run_name="__main__")
     """
     process = Process(code, "check")
     rows = [row.split(" | ") for row in process.communicate()[0].splitlines() if row.startswith("| Ada")]
-    assert [row[1] for row in rows[:6]] == ["native-cpu", "plain"] * 3
+    assert [row[1] for row in rows[4:]] == ["native-cpu", "plain"] * 2
     verdicts = [re.search("ok|FAILED|MISMATCH", row[-1])[0] for row in rows]
-    assert verdicts == ["ok"] * 6 + ["FAILED"] * 2 + ["MISMATCH"] * 2
+    assert verdicts == ["MISMATCH"] * 2 + ["FAILED"] * 2 + ["ok"] * 4
     assert process.returncode == 1
 
 
