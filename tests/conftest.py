@@ -2,7 +2,6 @@ import collections
 import gc
 import os
 import socket
-import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Most of the suite's time would go in compiling steps that run a few times on a few numbers. `nox` undoes this.
@@ -38,6 +37,10 @@ def pytest_addoption(parser):
 _TURNS = {("tensorflow", "native"): 0, ("jax", "portable"): 1, ("jax", "native"): 2, ("tensorflow", "portable"): 3}
 
 
+def _parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
 def _sampled_out(items):
     """Of the cases that have to be compiled, each backend and lowering takes other ones. PyTorch runs them all.
 
@@ -45,14 +48,14 @@ def _sampled_out(items):
     """
     seen = collections.Counter()
     for item in items if BACKEND != "torch" else ():
-        mode, marker = (
-            getattr(item, "callspec", None) and item.callspec.params.get("lowering"),
-            item.get_closest_marker("sampled"),
-        )
+        mode, size = _parameter(item, "lowering"), _parameter(item, "table_size")
+        marker, key = item.get_closest_marker("sampled"), (item.function, mode, size)
         if marker or (mode and not item.get_closest_marker("only")):
-            case, seen[item.function, mode] = seen[item.function, mode], seen[item.function, mode] + 1
+            case, seen[key] = seen[key], seen[key] + 1
             every = marker.args[0] if marker else 2
             turn = _TURNS.get((BACKEND, mode), 0) if mode else int(BACKEND == "jax")
+            if size and mode == "portable":  # The two sizes take the turns alternately.
+                turn, every = turn + every * (size == "large_tables"), 2 * every
             if (case - turn) % every:
                 yield item
 
@@ -69,7 +72,8 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         is_elsewhere = item.get_closest_marker("once") and BACKEND != "torch"  # Which starts and runs fastest.
         is_ours = all(BACKEND in marker.args for marker in item.iter_markers("only"))
-        return is_ours and not is_elsewhere and item not in left_out
+        is_repeat = (_parameter(item, "lowering"), _parameter(item, "table_size")) == ("native", "large_tables")
+        return is_ours and not is_elsewhere and not is_repeat and item not in left_out
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = list(filter(applies, items))[:: config.getoption("every")]
@@ -82,10 +86,10 @@ def emulated_everywhere(monkeypatch):
     cuda_emulator.install(monkeypatch)
 
 
-@pytest.fixture(autouse=True)
-def small_tables_go_either_way(request, monkeypatch):
-    """The tests' tables are small. In half of the tests, the portable step treats them as it does large ones."""
-    if zlib.crc32(request.node.nodeid.encode()) % 2:
+@pytest.fixture(params=["small_tables", "large_tables"])
+def table_size(request, monkeypatch):
+    """The portable step has a way for each size of table. The tests' tables are small, so this has it take both."""
+    if request.param == "large_tables":
         monkeypatch.setattr(SparseGradient, "is_best_dense", lambda self, visit: False)
 
 

@@ -42,7 +42,7 @@ def _said(caught):
 @pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("make", TRACKED.values(), ids=TRACKED)
 @pytest.mark.sampled(4)
-def test_the_norms_are_numpys_and_the_step_is_the_same(make, lowering):
+def test_the_norms_are_numpys_and_the_step_is_the_same(make, lowering, table_size):
     weights, gradients = table.stream([(5, 4), (3,), (9, 2)], [2], 2)
     variables, untracked = ([variable(w, name=f"w{i}") for i, w in enumerate(weights)] for _ in range(2))
     optimizer, plain = make(track_variables=True, groups=[ox.Group(variables[:2], name="dense")]), make()

@@ -54,7 +54,7 @@ def _check_trajectory(optimizer, case, dtype, tolerance):
 @pytest.mark.parametrize("lowering", OWN_LOWERING, indirect=True)
 @pytest.mark.parametrize(("library", "case"), CASES)
 @pytest.mark.sampled(4)
-def test_golden_trajectory(library, case, lowering):
+def test_golden_trajectory(library, case, lowering, table_size):
     assert _follow(library, case, "float32", 1e-5).lowering == lowering
     if lowering == "plain":  # Which has nothing to compile.
         _follow(library, case, "float64", 1e-5 if library in ("mxnet", "tfa") else 1e-8)

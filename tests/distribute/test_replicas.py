@@ -76,7 +76,7 @@ def test_replicas_sum_first_and_decide_alike(make, calls, expected, which, in_gr
 
 
 @pytest.mark.exhaustive
-def test_groups_guards_and_sparse_gradients_match_one_device(strategy, lowering):
+def test_groups_guards_and_sparse_gradients_match_one_device(strategy, lowering, table_size):
     case = table.Case("LazyAdam", table.RATE, (([0], {"beta_1": 0.5}),), (("ClipNorm", {"limit": 2.0}),))
     (weights, firsts), (_, seconds) = (table.stream([(3,), (9, 2)], [1], steps=3, seed=seed) for seed in (0, 1))
     with strategy.scope():

@@ -79,7 +79,7 @@ def lazy_result():
     "arguments", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}][: 3 - (BACKEND == "torch")], ids=str
 )
 @pytest.mark.sampled(2)
-def test_lazy_moves_only_the_rows_that_are_looked_up(arguments, lazy_result, lowering):
+def test_lazy_moves_only_the_rows_that_are_looked_up(arguments, lazy_result, lowering, table_size):
     with no_warning("dense"):
         model = fitted(ox.SGD(0.1, 0.9, lazy=True), **arguments)
     assert_close(model.weights, lazy_result)

@@ -73,7 +73,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("make", RECIPES.values(), ids=RECIPES)
-def test_fit_gives_what_the_ordinary_step_does(make, lowering):
+def test_fit_gives_what_the_ordinary_step_does(make, lowering, table_size):
     ours, plain = fitted(make(release_gradients=True)), fitted(make())
     assert ours.optimizer.lowering == lowering
     assert "inside the backward pass" in summary_of(ours.optimizer)

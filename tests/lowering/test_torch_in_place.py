@@ -24,7 +24,7 @@ def in_place():
 
 
 @pytest.mark.parametrize("case", (table.STOCK + table.OURS + table.GUARDED)[::3], ids=str)
-def test_the_table_in_pieces(case, in_place, monkeypatch):
+def test_the_table_in_pieces(case, in_place, monkeypatch, table_size):
     monkeypatch.setattr(in_place, "_sizes_on", lambda device: in_place._Sizes(piece=16, small=19))
     weights, gradients = table.stream(sparse=table.SPARSE)
     if case.guards:

@@ -32,7 +32,7 @@ def test_matches_stock_keras(case, lowering):
 
 @pytest.mark.parametrize("case", table.STOCK + table.OURS, ids=str)
 @pytest.mark.sampled(3)
-def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, lowering):
+def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, lowering, table_size):
     weights, gradients = table.stream(sparse=table.SPARSE)
     # Compiling takes the time, so XLA has each case in one type: the one here on TensorFlow, and the other on JAX.
     turn = ((table.STOCK + table.OURS).index(case) + (BACKEND == "jax")) % 2
@@ -49,7 +49,7 @@ def test_matches_the_formula_on_dense_and_sparse_gradients_of_both_types(case, l
 @pytest.mark.exhaustive("tensorflow")
 @pytest.mark.parametrize("case", table.GUARDED, ids=str)
 @pytest.mark.sampled(3)
-def test_guards_match_the_formula(case, lowering):
+def test_guards_match_the_formula(case, lowering, table_size):
     weights, gradients = table.stream(sparse=table.SPARSE, steps=10)
     table.spoil(case, gradients)
     variables, optimizer, reference = table.train(case, weights, gradients, FLOAT32)

@@ -193,7 +193,7 @@ def test_files_that_release_0_1_0_wrote_after_such_changes_load():
     ids=["Lookahead", "ScheduleFreeAdamW", "lazy"],
 )
 @pytest.mark.sampled(3)
-def test_a_copy_of_the_weights_is_taken_at_the_first_update(make, lowering, tmp_path):
+def test_a_copy_of_the_weights_is_taken_at_the_first_update(make, lowering, tmp_path, table_size):
     pretrained, model = small_model(5), small_model()
     pretrained.compile(ox.Adam(0.05), "mse")
     pretrained.optimizer.build(pretrained.trainable_variables)

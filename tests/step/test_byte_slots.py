@@ -201,7 +201,7 @@ def test_rounding_is_close_and_unbiased_and_no_size_becomes_zero(lowering):
 
 @pytest.mark.parametrize("arguments", [{}, {"gradient_accumulation_steps": 2}], ids=["plain", "accumulating"])
 @pytest.mark.sampled(2)
-def test_every_lowering_gives_the_same_bits(arguments):
+def test_every_lowering_gives_the_same_bits(arguments, table_size):
     runs = {}
     for mode in LOWERINGS:
         with using(mode):
@@ -226,7 +226,7 @@ def test_every_vector_width_gives_the_same_bits():
     assert output.startswith("native-")
 
 
-def test_a_lazy_step_and_a_skipped_one_leave_the_codes_alone(lowering):
+def test_a_lazy_step_and_a_skipped_one_leave_the_codes_alone(lowering, table_size):
     w, optimizer = variable(np.zeros((5, 70))), ox.LazyAdam(guards=[ox.guards.SkipNonFinite()], **BYTES)
     values = np.random.default_rng(0).normal(size=(5, 70))
     apply(optimizer, [Sparse(np.arange(5), values)], [w])
@@ -238,7 +238,7 @@ def test_a_lazy_step_and_a_skipped_one_leave_the_codes_alone(lowering):
     assert changed.any(axis=1).tolist() == [False, False, False, True, False]
 
 
-def test_it_follows_the_formula_with_every_feature(lowering):
+def test_it_follows_the_formula_with_every_feature(lowering, table_size):
     guards, groups = (("ClipMoment", {"after": 1}), ("ClipNorm", {"limit": 9.0})), (([2], {"lazy": True}),)
     case = table.Case("AdamW", {"learning_rate": 0.01, "use_ema": True}, groups, guards)
     weights, gradients = table.stream(SHAPES, SPARSE, 5)

@@ -57,7 +57,7 @@ def test_small_updates_are_not_lost(dtype, optimizer, gradient, steps, expected,
     ids=str,
 )
 @pytest.mark.sampled(2)
-def test_a_half_variable_and_its_compensation_follow_float32(case, lowering):
+def test_a_half_variable_and_its_compensation_follow_float32(case, lowering, table_size):
     weights, gradients = table.stream(sparse=table.SPARSE)
     if case.guards:
         table.spoil(case, gradients)
@@ -148,7 +148,7 @@ def _noise(mode, seed=0):
     return [slot.astype("float32") for position in range(3) for slot in slots_of(optimizer, position).values()]
 
 
-def test_the_random_bits_depend_on_the_seed_and_not_on_the_lowering():
+def test_the_random_bits_depend_on_the_seed_and_not_on_the_lowering(table_size):
     first, *others = map(_noise, LOWERINGS)
     for other in others:
         assert_same_bits(other, first)

@@ -35,14 +35,14 @@ NO_ROWS = Sparse(np.zeros(0, "int64"), np.zeros((0, 1)))
         (ox.SGD, {"learning_rate": 1, "clipnorm": 1}, -1),
     ],
 )
-def test_duplicate_rows_are_summed_first(cls, arguments, expected, lazy, lowering):
+def test_duplicate_rows_are_summed_first(cls, arguments, expected, lazy, lowering, table_size):
     w = variable(np.zeros((3, 1)))
     apply(cls(**arguments, lazy=lazy), [Sparse([1] * 4, np.ones(4))], [w])
     assert_close([w], [[[0], [expected], [0]]])
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_no_rows_at_all(lazy, lowering):
+def test_no_rows_at_all(lazy, lowering, table_size):
     case = table.Case("Adam", {"learning_rate": 0.1, "lazy": lazy, "clipnorm": 5.0})
     one = Sparse([1], np.ones((1, 1)))
     variables, _, reference = table.train(case, [np.zeros((3, 1))], [[one], [NO_ROWS], [one]], ["float32"])
@@ -70,7 +70,7 @@ def test_a_bad_index_is_named_and_nothing_is_written(index, in_graph, native):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_the_portable_lowering_drops_a_bad_row(lazy, monkeypatch):
+def test_the_portable_lowering_drops_a_bad_row(lazy, monkeypatch, table_size):
     monkeypatch.setenv("KERAS_OPTX_LOWERING", "portable")
     w, optimizer = variable(np.zeros((3, 1))), ox.SGD(1, momentum=0.5, clipnorm=1, lazy=lazy)
     apply(optimizer, [Sparse([-1, 1, 3, 2**30 if BACKEND == "jax" else 2**32 + 2, 7], [9, 2, 9, 9, np.nan])], [w])
@@ -135,7 +135,7 @@ def test_a_table_of_more_than_two_billion_elements():
 @pytest.mark.exhaustive("jax", "tensorflow")
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.sampled(3)
-def test_sparse_equals_dense_over_random_rules_shapes_and_duplicates(seed, lowering):
+def test_sparse_equals_dense_over_random_rules_shapes_and_duplicates(seed, lowering, table_size):
     random = np.random.default_rng(seed)
     cases = [case for case in table.STOCK + table.OURS if not case.groups and "lazy" not in str(case).lower()]
     case = cases[random.integers(len(cases))]
@@ -155,7 +155,7 @@ def test_sparse_equals_dense_over_random_rules_shapes_and_duplicates(seed, lower
 
 
 @pytest.mark.parametrize("steps", [None, 2])
-def test_lazy_leaves_other_rows_bit_for_bit_and_moves_a_row_that_sums_to_zero(steps, lowering):
+def test_lazy_leaves_other_rows_bit_for_bit_and_moves_a_row_that_sums_to_zero(steps, lowering, table_size):
     w = variable(np.arange(8.0).reshape(4, 2) + 0.1)
     optimizer = ox.LazyAdam(0.1, weight_decay=0.1, l2=0.1, gradient_accumulation_steps=steps)
     for _ in range(2):
@@ -227,7 +227,7 @@ def test_the_loss_scaling_that_compile_adds_is_ours():
     assert_same_bits(*results)
 
 
-def test_our_loss_scaling_sees_an_overflow_in_sparse_values(lowering):
+def test_our_loss_scaling_sees_an_overflow_in_sparse_values(lowering, table_size):
     w, optimizer = variable(np.zeros((3, 1))), ox.LossScaleOptimizer(ox.SGD(1), initial_scale=8)
     for value in (np.inf, 4):
         optimizer.apply([tensor(Sparse([2], [value]), w)], [w])

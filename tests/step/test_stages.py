@@ -156,7 +156,7 @@ class OnASphere(ox.Optimizer):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_after_update_sees_the_new_weights_of_all_rows_and_the_new_slots(lazy, lowering):
+def test_after_update_sees_the_new_weights_of_all_rows_and_the_new_slots(lazy, lowering, table_size):
     w = variable([[1.0], [4.0]])
     apply(OnASphere(lazy=lazy), [Sparse([0], np.array([[-2.0]]))], [w])
     assert_close([w], [[[1.2], [1.6]]])
