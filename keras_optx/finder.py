@@ -85,7 +85,7 @@ def find_learning_rate(
     end = Constant(f"({start}, inf)").check(end, "end")
     rates = np.geomspace(start, end, check_integer(steps, "steps", _WINDOW, bits=20))
     optimizer = _fresh_copy(model, start)
-    sweep = _Sweep(rates, keras_internals.unwrap(optimizer).gradient_accumulation_steps or 1, verbose)
+    sweep = _RisingRate(rates, keras_internals.unwrap(optimizer).gradient_accumulation_steps or 1, verbose)
     x = (batch for batch in itertools.cycle(x)) if inspect.isgenerator(x) else x
     with _on_trial(model, optimizer), _refusing_others(model):
         _fit(model, x, y, epochs=sweep.most_batches, callbacks=[sweep], verbose=0, **fit_arguments)
@@ -164,7 +164,7 @@ def _on_trial(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> Iter
         buffers.restore(model, of_modules)
 
 
-class _Sweep(keras.callbacks.Callback):
+class _RisingRate(keras.callbacks.Callback):
     def __init__(self, rates: np.ndarray, micro_batches: int, verbose: int) -> None:
         super().__init__()
         self.losses: list[float] = []

@@ -293,7 +293,7 @@ class _MomentGuard(Guard):
             )
 
 
-class _Moment:
+class _MovingAverage:
     """A moment guard's average, `before` this gradient and `after` it, if that is finite."""
 
     def __init__(self, g: Value, state: Slots, h: Hyperparameters, watch: Watch, scope: str) -> None:
@@ -337,7 +337,7 @@ class ClipMoment(_MomentGuard):
 
     @staticmethod
     def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
-        q = _Moment(g, state, h, watch, "global")
+        q = _MovingAverage(g, state, h, watch, "global")
         bound, takes_part = q.limit(where(q.spoiled, q.before, q.after), watch.count + 1 - q.spoiled)
         bound = where(takes_part, bound, abs(g))
         watch.note_clip(watch.norm(abs(g) > bound, math.inf, "variable"))
@@ -366,7 +366,7 @@ class ClipMomentNorm(_MomentGuard):
 
     @staticmethod
     def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
-        return _scale_down(g, watch, *_Moment(g, state, h, watch, h.scope).norms())
+        return _scale_down(g, watch, *_MovingAverage(g, state, h, watch, h.scope).norms())
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.
         # fmt: off
@@ -390,7 +390,7 @@ class SkipOnMoment(_MomentGuard):
 
     @staticmethod
     def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
-        q = _Moment(g, state, h, watch, h.scope)
+        q = _MovingAverage(g, state, h, watch, h.scope)
         bound, takes_part = q.limit(q.after, watch.count + 1)
         return _skip(g, h, watch, watch.norm(where(takes_part, abs(g) > bound, 0.0), math.inf, h.scope))
 
@@ -418,7 +418,7 @@ class SkipOnMomentNorm(_MomentGuard):
 
     @staticmethod
     def check(g: Value, w: Value, state: Slots, h: Hyperparameters, watch: Watch) -> Value:
-        size, bound = _Moment(g, state, h, watch, h.scope).norms()
+        size, bound = _MovingAverage(g, state, h, watch, h.scope).norms()
         return _skip(g, h, watch, where(bound == 0, 0.0, size + _NORM_EPSILON > bound))
 
     if TYPE_CHECKING:  # Written by `./dev signatures`.

@@ -39,10 +39,10 @@ def to_keras(model: Any) -> Any:
         model: A Keras model. Or an optimizer, which stays as it is, and whose counterpart in Keras is returned.
     """
     if isinstance(model, Stock):
-        return _Handover(None).counterpart(model)
+        return _Counterparts(None).counterpart(model)
     if not isinstance(model, keras.Layer):
         raise TypeError(f"Argument `model` must be a Keras model or an optimizer. Received: model={model!r}")
-    handover, held = _Handover(model), keras_internals.optimizers_in(model)
+    handover, held = _Counterparts(model), keras_internals.optimizers_in(model)
     keras_internals.attach_state(model)
     with keras_internals.strategy_scope(model):
         for optimizer in held:
@@ -51,7 +51,7 @@ def to_keras(model: Any) -> Any:
     return model
 
 
-class _Handover:
+class _Counterparts:
     """Makes one counterpart of each optimizer, however many models and wrappers share it."""
 
     def __init__(self, model: keras.Layer | None) -> None:

@@ -42,7 +42,7 @@ def check_optimizer(
         tolerance: Relative and absolute, for float32.
         lowerings: Of `"native"` and `"portable"`. The default is both, where the backend has a native one.
     """
-    trial = _Trial(make)
+    trial = _TestRun(make)
     expected = (
         [reference(w, [step[i] for step in trial.gradients]) for i, w in enumerate(trial.start)] if reference else None
     )
@@ -74,7 +74,7 @@ def _assert_close(actual: Arrays, expected: Arrays, tolerance: float) -> None:
         np.testing.assert_allclose(own, wanted, tolerance, tolerance, err_msg=f"The variable of shape {own.shape}")
 
 
-class _Trial:
+class _TestRun:
     """Seeded weights and gradients. The first variable is a table, of which each step uses a few rows."""
 
     def __init__(self, make: Callable[..., Optimizer]) -> None:

@@ -21,7 +21,7 @@ from keras_optx.backends.overriding import overriding
 _SEED_ALL = "Call `keras.utils.set_random_seed` before you create the data."
 
 
-class Source:
+class DataSource:
     """Arrays, and the base of the other kinds of data."""
 
     is_read_by_a_thread = False
@@ -47,7 +47,7 @@ class Source:
         """Keeps a `SIGTERM` to the whole job from the processes that load batches, since the run still needs them."""
 
 
-class _PythonSource(Source):
+class _PythonSource(DataSource):
     """Data that Python code produces, such as Grain's."""
 
     is_read_by_a_thread = True
@@ -145,7 +145,7 @@ class _DataLoader(_PythonSource):
             loader.multiprocessing_context = system.shielded(loader.multiprocessing_context or multiprocessing)
 
 
-class _TfDataset(Source):
+class _TfDataset(DataSource):
     is_read_by_a_thread = True
 
     def fingerprint(self, is_end_known: bool) -> object | None:
@@ -161,10 +161,10 @@ class _TfDataset(Source):
             )
 
 
-def source_of(adapter: Any) -> Source:
+def source_of(adapter: Any) -> DataSource:
     match type(adapter).__name__:
         case "ArrayDataAdapter":
-            return Source(adapter, None)
+            return DataSource(adapter, None)
         case "GeneratorDataAdapter":
             return _Generator(adapter, inspect.getclosurevars(adapter.generator).nonlocals.get("generator"))
         case "PyDatasetAdapter":

@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends.types import Part, Rows, Tensor, Variable
+from keras_optx.backends.types import BackendPart, Rows, Tensor, Variable
 
 
-class Gradients(Part):
+class Gradients(BackendPart):
     finds_variables = False  # Whether `differentiate` can tell which variables a loss uses.
     are_handed_over = False  # Whether the framework can call us with each gradient during a backward pass.
 

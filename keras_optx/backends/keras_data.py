@@ -11,7 +11,7 @@ from typing import Any
 import keras
 
 from keras_optx.backends import backend
-from keras_optx.backends.data_sources import Source, source_of
+from keras_optx.backends.data_sources import DataSource, source_of
 from keras_optx.backends.keras_internals import FOR_RESUMING
 from keras_optx.backends.overriding import overriding
 
@@ -40,7 +40,7 @@ class Reader:
 
     def __init__(self, epochs: Any, model: keras.Model, scope: contextlib.ExitStack) -> None:
         self._epochs, self._model, self._scope = epochs, model, scope
-        self.source: Source = source_of(epochs.data_adapter)
+        self.source: DataSource = source_of(epochs.data_adapter)
         self.source.shield_workers(scope)
         scope.callback(self._let_go)
         self.was_idle = False  # Whether the last call of the train function was one that had no batch to train on.

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 
 from keras_optx import system
-from keras_optx.backends.types import Part, Tensor
+from keras_optx.backends.types import BackendPart, Tensor
 
 DROPPED_BITS = {"tf32": 13, "bf16": 16}
 
 
-class LinearAlgebra(Part):
+class LinearAlgebra(BackendPart):
     def product(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
         """The device's fastest product, for which it may round float32 factors to TF32 or bfloat16."""
         return (a.swapaxes(-1, -2) if transpose_a else a) @ (b.swapaxes(-1, -2) if transpose_b else b)

@@ -4,13 +4,13 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optx.backends.types import Part, Rows, Tensor, Variable
+from keras_optx.backends.types import BackendPart, Rows, Tensor, Variable
 
 SPARSE_BACKENDS = ("tensorflow", "jax", "torch")
 NO_SPARSE_GRADIENTS = "only the tensorflow, jax and torch backends have sparse gradients"
 
 
-class RowOperations(Part, abc.ABC):
+class RowOperations(BackendPart, abc.ABC):
     @abc.abstractmethod
     def as_gradient(self, indices: Tensor, values: Tensor, shape: Sequence[int]) -> Any:
         """A sparse gradient in the framework's own form."""

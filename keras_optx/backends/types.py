@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 StepFunction: TypeAlias = Callable[[list[Any], list[Tensor]], Any]  # (gradients, scalars)
 
 
-class Part:
+class BackendPart:
     """A part of a `Backend` that needs its arithmetic."""
 
     def __init__(self, backend: "Backend") -> None:

@@ -46,7 +46,7 @@ def _access_to(value: Any) -> _Access | None:
 
 
 @dataclasses.dataclass
-class _Start:
+class _FirstValues:
     """The values within a callback or a layer when training began, and their fingerprints."""
 
     found: dict[_Path, Any]
@@ -72,13 +72,13 @@ class Attributes:
         self, owners: Callable[[], Mapping[str, Any]], known: Callable[[], Sequence[Any]], source: Any = None
     ) -> None:
         self._owners, self._known, self._source = owners, known, source
-        self._starts = {key: _Start(found, _fingerprints(found)) for key, found in self._found().items()}
+        self._starts = {key: _FirstValues(found, _fingerprints(found)) for key, found in self._found().items()}
 
     def take(self) -> dict[str, dict[Any, Any]]:
         states: dict[str, dict[Any, Any]] = {}
         for key, found in self._found().items():
             if key not in self._starts:  # The first step has built this layer, and may have changed its variables.
-                self._starts[key] = _Start(found, {})
+                self._starts[key] = _FirstValues(found, {})
             start = self._starts[key]
             lost = {path for path, value in found.items() if start.cannot_restore(path, value)}
             for path, mark in _fingerprints(found).items():
@@ -97,7 +97,7 @@ class Attributes:
             for name, state in saved.get(key, {}).items():
                 path = name if isinstance(name, tuple) else (name,)
                 self._put(owner, path, archive.loaded(state), with_source)
-                self._starts.setdefault(key, _Start({}, {})).marks[path] = None
+                self._starts.setdefault(key, _FirstValues({}, {})).marks[path] = None
 
     def obstacles(self) -> Iterator[str]:
         """Names each attribute whose state cannot come back."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.callbacks.base import Logs, OptimizerCallback, Turn
+from keras_optx.callbacks.base import CallbackOrder, Logs, OptimizerCallback
 from keras_optx.engine import averaging
 from keras_optx.optimizer import parts_of
 from keras_optx.settings.hyperparameters import Flag
@@ -22,7 +22,7 @@ class UseAverage(OptimizerCallback):
         optimizer: The one that keeps the average, such as a generator's, if it is not the model's `optimizer`.
     """
 
-    turn = Turn.FIRST
+    turn = CallbackOrder.FIRST
 
     def __init__(self, keep: bool = True, *, optimizer: Any = None) -> None:
         super().__init__(optimizer)

@@ -15,7 +15,7 @@ from keras_optx.optimizer import Optimizer, parts_of
 Logs = dict[str, Any] | None
 
 
-class Turn(enum.IntEnum):
+class CallbackOrder(enum.IntEnum):
     """When a callback runs, among the others."""
 
     FIRST = enum.auto()  # For a callback that prepares what the others read.
@@ -24,7 +24,7 @@ class Turn(enum.IntEnum):
 
 
 class Callback(keras.callbacks.Callback):
-    turn = Turn.AS_LISTED
+    turn = CallbackOrder.AS_LISTED
 
     def around(self, fit: Fit) -> AbstractContextManager[Any]:
         """A scope that begins before Keras's `fit` does, and ends after it, even if it raises."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_optx.callbacks.base import Callback, Logs, Turn
+from keras_optx.callbacks.base import Callback, CallbackOrder, Logs
 from keras_optx.callbacks.folder import Folder
 from keras_optx.callbacks.run import Run
 from keras_optx.engine.training import Fit
@@ -29,7 +29,7 @@ class Checkpoint(Callback):
         optimizer: One more to save, or a list, if the model does not hold it as an attribute.
     """
 
-    turn = Turn.LAST
+    turn = CallbackOrder.LAST
 
     def __init__(
         self, folder: str | os.PathLike[str], every: int | None = None, keep: int = 2, *, optimizer: Any = None

@@ -9,7 +9,7 @@ import keras
 
 from keras_optx.backends import backend, keras_internals
 from keras_optx.backends.overriding import overriding
-from keras_optx.callbacks.base import Callback, Logs, OptimizerCallback, Turn
+from keras_optx.callbacks.base import Callback, CallbackOrder, Logs, OptimizerCallback
 from keras_optx.engine import Engine, averaging, health, train_function
 from keras_optx.engine.exclusive import uninterrupted
 from keras_optx.engine.signals import HeldSignals
@@ -71,14 +71,14 @@ def _settling_averages(fit: Fit) -> Iterator[None]:
 
 
 def _arranged(callbacks: list[Any]) -> list[Any]:
-    has_last = any(_turn_of(callback) is Turn.LAST for callback in callbacks)
+    has_last = any(_turn_of(callback) is CallbackOrder.LAST for callback in callbacks)
     if has_last and not any(isinstance(callback, keras.callbacks.History) for callback in callbacks):
         callbacks.append(keras.callbacks.History())  # Keras would add it at the very end.
     return sorted(callbacks, key=_turn_of)
 
 
-def _turn_of(callback: Any) -> Turn:
-    return callback.turn if isinstance(callback, Callback) else Turn.AS_LISTED
+def _turn_of(callback: Any) -> CallbackOrder:
+    return callback.turn if isinstance(callback, Callback) else CallbackOrder.AS_LISTED
 
 
 @contextlib.contextmanager

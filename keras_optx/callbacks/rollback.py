@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from keras_optx.callbacks.base import Logs, OptimizerCallback, Turn
+from keras_optx.callbacks.base import CallbackOrder, Logs, OptimizerCallback
 from keras_optx.engine import train_function, training
 from keras_optx.engine.training import Fit
 
@@ -21,7 +21,7 @@ class Rollback(OptimizerCallback):
         count: The number of batches that have been undone.
     """
 
-    turn = Turn.FIRST
+    turn = CallbackOrder.FIRST
 
     def __init__(self, *, optimizer: Any = None) -> None:
         super().__init__(optimizer)

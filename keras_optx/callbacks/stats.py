@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_optx.backends import backend, keras_internals
 from keras_optx.callbacks import picture
-from keras_optx.callbacks.base import Callback, Logs, OptimizerCallback, Turn
+from keras_optx.callbacks.base import Callback, CallbackOrder, Logs, OptimizerCallback
 from keras_optx.engine import reports
 from keras_optx.engine.breakdown import BY, NORMS
 from keras_optx.engine.training import Fit
@@ -36,7 +36,7 @@ class LogStats(OptimizerCallback):
         optimizer: The one to read, if it is not the model's `optimizer`.
     """
 
-    turn = Turn.FIRST
+    turn = CallbackOrder.FIRST
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class LogStats(OptimizerCallback):
 class _Hiding(Callback):
     """Takes the statistics of each variable out of the logs before the progress bar, which has no room for them."""
 
-    turn = Turn.LAST
+    turn = CallbackOrder.LAST
 
     def __init__(self, stats: LogStats) -> None:
         super().__init__()

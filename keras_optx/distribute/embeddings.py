@@ -20,7 +20,7 @@ from keras_optx.state import blocks
 _TIMEOUT = Number("(0, 86400]", fixed=True)
 
 
-class _Table(keras.Layer):
+class _TableLayer(keras.Layer):
     """What Keras's `Embedding` does, around `_look_up`. The table is made at once, in the strategy's scope."""
 
     def __init__(self, input_dim: int, output_dim: int, initializer: Any, mask_zero: bool, **kwargs: Any) -> None:
@@ -72,7 +72,7 @@ def _with_dense_gradient(values: tf.Tensor) -> Any:
 
 
 @keras.saving.register_keras_serializable("keras_optx")
-class ShardedEmbedding(_Table):
+class ShardedEmbedding(_TableLayer):
     """An `Embedding` whose rows are looked up and updated where they are held.
 
     Under `ParameterServerStrategy` the shards go to the servers in turn. Under `MirroredStrategy` they are held
@@ -125,7 +125,7 @@ class ShardedEmbedding(_Table):
 
 
 @keras.saving.register_keras_serializable("keras_optx")
-class RemoteEmbedding(_Table):
+class RemoteEmbedding(_TableLayer):
     """An `Embedding` whose table and slots are sharded over table servers, which also run its updates.
 
     It is one weight, `embeddings`, and is trained as one by any keras-optx optimizer. Every worker creates the

@@ -180,7 +180,7 @@ def _overwrite(engine: Engine, entries: Sequence[Entry]) -> None:
         backend.write(entry.variable, backend.apply("where", count, average, backend.read(entry.variable)))
 
 
-class _Attributes:
+class _LookedUp:
     def __init__(self, look_up: Callable[[str], Any]) -> None:
         self._look_up = look_up
 
@@ -203,4 +203,4 @@ def _average_of(engine: Engine, entry: Entry) -> Tensor:
 
     weight = backend.read(entry.variable)
     weight = backend.as_pairs(weight) if entry.is_complex else backend.cast(weight, entry.arithmetic_dtype)
-    return _keeper(engine).averaged_weight(weight, _Attributes(slot), _Attributes(setting))
+    return _keeper(engine).averaged_weight(weight, _LookedUp(slot), _LookedUp(setting))

@@ -55,7 +55,7 @@ class Window(NamedTuple):
     last: Tensor  # The value after the last batch. If the next batch finds another, it has been assigned meanwhile.
 
 
-class Memory(NamedTuple):
+class Carry(NamedTuple):
     """What one batch hands to the next."""
 
     windows: Sequence[Window | None]  # One for each value.
@@ -83,7 +83,7 @@ class Undoing(abc.ABC):
         earlier, self._reported = self._reported, self.count()
         return max(self._reported - earlier, 0)
 
-    def settle(self, before: Reading, after: Reading, memory: Memory) -> tuple[list[Tensor], Memory, Tensor]:
+    def settle(self, before: Reading, after: Reading, memory: Carry) -> tuple[list[Tensor], Carry, Tensor]:
         """Returns the values that the batch leaves, the next batch's memory, and whether the batch is undone."""
         where = backend.functions["where"]
         dropped, skipped, ended = self._outcome(before.counters, after.counters)
@@ -103,7 +103,7 @@ class Undoing(abc.ABC):
             undone = counts[0] + where(is_skipped, counts[1] + 1, backend.cast(is_undone, "int32"))
             kept = (counts[1] + backend.cast(~is_undone, "int32")) * backend.cast(~has_ended, "int32")
             counts = backend.stack([undone, kept])
-        return values, Memory(windows, counts), is_undone
+        return values, Carry(windows, counts), is_undone
 
     def _outcome(self, before: Sequence[Tensor], after: Sequence[Tensor]) -> tuple[list[Tensor], ...]:
         """For each optimizer: whether loss scaling dropped the batch, a guard skipped its step, and the step ended."""

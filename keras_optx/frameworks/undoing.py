@@ -12,10 +12,10 @@ import keras
 from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.backends.overriding import overriding
 from keras_optx.engine import undoing
-from keras_optx.engine.undoing import Memory, Reading, Terms, Window
+from keras_optx.engine.undoing import Carry, Reading, Terms, Window
 
 _PARTS_OF_STATE = 4  # Trainable, untrained, optimizer's and metrics' variables. Any memory follows as a fifth.
-_LARGEST_WINDOW = 1 << 22  # Elements. Memory is made before a trace can tell that a large table is never written.
+_LARGEST_WINDOW = 1 << 22  # Elements. A window is made before a trace can tell that a large table is never written.
 
 
 class NoUndoing(undoing.Undoing):
@@ -41,7 +41,7 @@ class StatelessUndoing(undoing.Undoing):
         super().__init__(model, terms)
         carried = _positions_in(model.non_trainable_variables)  # A step cannot write any other variable.
         self._variables = [variable for variable in undoing.statistics_of(model) if id(variable) in carried]
-        self._memory: Memory | None = None
+        self._memory: Carry | None = None
 
     def install(self, make_train_function: Callable[[], Any]) -> None:
         if not self._variables:
@@ -56,7 +56,7 @@ class StatelessUndoing(undoing.Undoing):
         return 0 if self._memory is None or self._memory.counts is None else int(self._memory.counts[0])
 
     @abc.abstractmethod
-    def _carried_over(self, memory: Memory) -> Memory | None:
+    def _carried_over(self, memory: Carry) -> Carry | None:
         """The last step's memory, ready for the next step, or `None` if it is lost."""
 
     def _remembering(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,14 +68,14 @@ class StatelessUndoing(undoing.Undoing):
 
         return train_function
 
-    def _new_memory(self, state: Sequence[Any]) -> Memory:
+    def _new_memory(self, state: Sequence[Any]) -> Carry:
         windows = [
             Window(keras.ops.zeros_like(x), keras.ops.zeros_like(x))
             if self.terms.accumulates and math.prod(x.shape) <= _LARGEST_WINDOW
             else None
             for x in (state[1][i] for i in self._positions())
         ]
-        return Memory(windows, keras.ops.zeros(2, "int32") if self.terms.is_counted else None)
+        return Carry(windows, keras.ops.zeros(2, "int32") if self.terms.is_counted else None)
 
     def _protected(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def train_step(given: Sequence[Any], data: Any) -> Any:
@@ -84,7 +84,7 @@ class StatelessUndoing(undoing.Undoing):
             before, counters = [state[1][i] for i in positions], self._counters_in(state)
             logs, state = step(state, data)
             untrained = list(state[1])
-            memory = memories[0] if memories else Memory([None] * len(positions), None)
+            memory = memories[0] if memories else Carry([None] * len(positions), None)
             written = [n for n, i in enumerate(positions) if untrained[i] is not before[n]]
             values, new, _ = self.settle(
                 Reading([before[n] for n in written], counters),

@@ -16,7 +16,7 @@ _MOST_UNFUSED_ON_A_CPU = 1 << 18
 _ANY_SHAPE = OPERATIONS.keys() - {"row_mean", *ROUNDINGS}
 
 
-class Member(Protocol):
+class BucketMember(Protocol):
     """One variable's way through a program."""
 
     shape: tuple[int, ...]
@@ -25,7 +25,7 @@ class Member(Protocol):
     def value(self, index: int) -> Tensor: ...
 
 
-def fill_in(program: Program, members: Sequence[Member], uniforms: Mapping[int, Tensor]) -> None:
+def fill_in(program: Program, members: Sequence[BucketMember], uniforms: Mapping[int, Tensor]) -> None:
     """Gives the members the value of each `on_matrices`. `uniforms` have one number for all, or one for each."""
     for index, call in program.on_matrices.items():
         for positions in _buckets(members, call.split):
@@ -35,7 +35,7 @@ def fill_in(program: Program, members: Sequence[Member], uniforms: Mapping[int, 
             _run(program, index, call, bucket, own)
 
 
-def _buckets(members: Sequence[Member], split: Split) -> Iterator[list[int]]:
+def _buckets(members: Sequence[BucketMember], split: Split) -> Iterator[list[int]]:
     by_shape: dict[tuple[int, ...], list[int]] = {}
     for position, member in enumerate(members):
         if 0 not in member.shape:
@@ -51,7 +51,7 @@ def _buckets(members: Sequence[Member], split: Split) -> Iterator[list[int]]:
 class _Bucket:
     """Goes between its members' tensors and one stack."""
 
-    def __init__(self, members: Sequence[Member], split: Split) -> None:
+    def __init__(self, members: Sequence[BucketMember], split: Split) -> None:
         self.members = members
         self.each = stack_shape(members[0].shape, split)
         self._sides = matrix_shape(members[0].shape, split)
@@ -66,12 +66,12 @@ class _Bucket:
     def unstacked(self, stack: Tensor) -> Sequence[Tensor]:
         return backend.unstack(backend.reshape(stack, (-1, *self.each, *stack.shape[1:])) if self.each else stack)
 
-    def as_matrices(self, x: Tensor, member: Member) -> Tensor:
+    def as_matrices(self, x: Tensor, member: BucketMember) -> Tensor:
         x = backend.broadcast(x, member.shape)
         x = backend.transpose(backend.placement.unsplit(x), self._order) if self._order else x
         return backend.reshape(x, (*self.each, *self._sides))
 
-    def as_variable(self, x: Tensor, member: Member) -> Tensor:
+    def as_variable(self, x: Tensor, member: BucketMember) -> Tensor:
         if not self._order:
             return backend.reshape(x, member.shape)
         x = backend.reshape(x, [member.shape[axis] for axis in self._order])

@@ -15,7 +15,7 @@ _HUGE, _LEAST_UNIT, _RANGE = 253 * _EXPONENT, 26 * _EXPONENT, (BINADES - 1) * _E
 _and, _where, _maximum = (backend.functions[name] for name in ("bitwise_and", "where", "maximum"))
 
 
-class _Blocks:
+class _CodeBlocks:
     """Views a slot, or some of its rows, with each block along a new last axis."""
 
     def __init__(self, shape: tuple[int, ...], scales_rank: int) -> None:
@@ -41,7 +41,7 @@ def _floats(bits: Tensor) -> Tensor:
 
 
 def decoded(codes: Tensor, scales: Tensor, kind: str) -> Tensor:
-    blocks = _Blocks(tuple(codes.shape), len(scales.shape))
+    blocks = _CodeBlocks(tuple(codes.shape), len(scales.shape))
     codes, unit = blocks.split(backend.cast(codes, "int32")), backend.cast(scales, "int32")[..., None] * _EXPONENT
     magnitude = _and(codes, int32(0x7F)) if kind == SIGNED else codes
     size = _floats(magnitude * (_EXPONENT >> MANTISSA_BITS[kind]) + unit) - _floats(unit)
@@ -56,7 +56,7 @@ class Noise(NamedTuple):
 
 def encoded(x: Tensor, kind: str, scales_rank: int, noise: Noise | None = None) -> tuple[Tensor, Tensor]:
     """The codes and their scales. Without `noise`, it rounds to nearest."""
-    blocks, dropped = _Blocks(tuple(x.shape), scales_rank), 23 - MANTISSA_BITS[kind]
+    blocks, dropped = _CodeBlocks(tuple(x.shape), scales_rank), 23 - MANTISSA_BITS[kind]
     bits = blocks.split(backend.bitcast(x, "int32"))
     size = _and(bits, int32(0x7FFFFFFF)) if kind == SIGNED else bits
     size = _where((size >= 0) & (size < _HUGE), size, int32(0))

@@ -11,7 +11,7 @@ from keras_optx.backends import Copies, Tensor, Variable, backend
 from keras_optx.lowering.job import Job, Lowering, Runner, Target
 
 
-class _Part(NamedTuple):
+class _SiteJob(NamedTuple):
     """The copies of some of a job's variables that are at one site."""
 
     site: Hashable
@@ -61,7 +61,7 @@ class Spread(Lowering):
         parts = []
         for (site, copy, is_first), own_columns in members.items():
             own_job = dataclasses.replace(job, columns=list(own_columns.values()), first=0, owners={})
-            parts.append(_Part(site, copy, is_first, list(own_columns), self._by_site[site].lower(own_job)))
+            parts.append(_SiteJob(site, copy, is_first, list(own_columns), self._by_site[site].lower(own_job)))
         order = np.argsort([position for part in parts if part.is_first for position in part.positions]).tolist()
         moved = job.owners if 0 in job.program.written_columns else {}
 

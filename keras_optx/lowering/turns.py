@@ -37,7 +37,7 @@ def in_order(
     parts: Sequence[range], weights: Sequence[Hashable], gradients: Sequence[Hashable], inputs_of: InputsOf
 ) -> list[Turn]:
     """The parts, as they can first run; or nothing, if none could run before the others."""
-    trace = _Trace([*weights, *gradients], inputs_of)
+    trace = _Dataflow([*weights, *gradients], inputs_of)
     depths, follows = [trace.depths[x] for x in gradients], [trace.follows[x] for x in gradients]
     earliest = sorted(range(len(gradients)), key=depths.__getitem__)
 
@@ -63,7 +63,7 @@ def _union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
 
 
-class _Trace:
+class _Dataflow:
     """A reader is a tensor that is made from a variable and something else. Sets of readers are the bits of a number.
 
     What is made from the variable alone, such as its transpose or a cast, may be fused into what uses it. So it counts

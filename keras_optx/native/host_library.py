@@ -11,7 +11,7 @@ from keras_optx.native.kernels import Registry
 from keras_optx.native.toolchain import Compiler, find_compiler, read
 
 
-class Call(ctypes.Structure):
+class HostCall(ctypes.Structure):
     _fields_ = [
         ("kernel", c_void_p),
         *((name, c_int64) for name in ("visit", "mark_column", "first", "count")),
@@ -43,7 +43,7 @@ def library() -> Library:
 @functools.cache
 def load() -> ctypes.CDLL:
     loaded: Any
-    loaded, call = library().load(), ctypes.POINTER(Call)
+    loaded, call = library().load(), ctypes.POINTER(HostCall)
     for function, arguments in (
         (loaded.optx_order_rows, [c_void_p, c_int64, c_int64, c_void_p]),
         (loaded.optx_run_on_cpu, [call, c_int, ctypes.POINTER(OpenMp)]),

@@ -32,7 +32,7 @@ class _Kind(NamedTuple):
 _ON_CPU, _ON_GPU = _Kind("native kernels", "native-cpu", "cpu:0"), _Kind("CUDA kernels", "native-cuda", "gpu:0")
 
 
-class _Verdict(Artifact):
+class _CheckResult(Artifact):
     """The cached result of the check. Only a pass or a mismatch is kept, so after a crash it is tried again."""
 
     def __init__(
@@ -93,7 +93,9 @@ def require_on_cpu(backend: str) -> None:
     if not system.is_tried():
         compiler = find_compiler()
         without_gpus = {"CUDA_VISIBLE_DEVICES": "-1", "JAX_PLATFORMS": "cpu", "KERAS_TORCH_DEVICE": "cpu"}
-        _Verdict(_ON_CPU, backend, "cpu:0", [compiler.identity(*compiler.flags_for_this_cpu)], without_gpus).require()
+        _CheckResult(
+            _ON_CPU, backend, "cpu:0", [compiler.identity(*compiler.flags_for_this_cpu)], without_gpus
+        ).require()
 
 
 def require_on_gpu(backend: str, device: str, ordinal: int, architecture: int, models: Sequence[str]) -> None:
@@ -108,4 +110,4 @@ def require_on_gpu(backend: str, device: str, ordinal: int, architecture: int, m
     setup = [*models, str(driver), compiler.version, compiler.target(architecture)]
     alone = visible.split(",")[ordinal] if visible else str(ordinal)
     environment = {"CUDA_VISIBLE_DEVICES": alone, "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-    _Verdict(_ON_GPU, backend, device, setup, environment).require()
+    _CheckResult(_ON_GPU, backend, device, setup, environment).require()

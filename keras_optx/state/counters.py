@@ -27,7 +27,7 @@ class Counter:
         self.spec = spec
         self.pages: list[Page] = []
         self._new_variable = new_variable
-        self._view: _View | None = None
+        self._view: _CounterView | None = None
 
     def first_values(self, indices: Sequence[int]) -> np.ndarray:
         """The values that new entries start at. A stage's counter starts at 0, which the step replaces by `initial`."""
@@ -49,7 +49,7 @@ class Counter:
                 return page.variable
         if self._view is None or self._view.counts.indices != list(indices):
             with backend.tracing.eagerly():
-                self._view = _View(self.at(indices), self.pages[0].variable)
+                self._view = _CounterView(self.at(indices), self.pages[0].variable)
         return self._view
 
 
@@ -111,7 +111,7 @@ class Counts:
                 self.write(backend.constant(values, self._pages[0].variable.dtype))
 
 
-class _View(keras.Variable):
+class _CounterView(keras.Variable):
     """Some entries of a counter, as a variable. Keras pairs up an optimizer's variables by position."""
 
     _is_made = False
@@ -139,10 +139,10 @@ class _View(keras.Variable):
 def push_views(variables: Sequence[keras.Variable]) -> None:
     """In a stateless scope, hands the values given for views on to their counters."""
     for view in variables:
-        if isinstance(view, _View):
+        if isinstance(view, _CounterView):
             view.counts.write(view.value)
 
 
 def current_value(variable: keras.Variable) -> Tensor:
     """In a stateless scope, a variable's value after a step, which writes to counters and not to views."""
-    return variable.counts.read() if isinstance(variable, _View) else variable.value
+    return variable.counts.read() if isinstance(variable, _CounterView) else variable.value

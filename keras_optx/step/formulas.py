@@ -85,7 +85,7 @@ class Formulas:
         label = self._labels.setdefault(variant, f"variant_{len(self._labels)}.")
         hyperparameters = _hyperparameters(variant, self._numbers)
         holds = self._contents(variant) if variant.option("slot_dtype") in ("bfloat16", "8bit") else {}
-        update = _Update(self._pipeline, variant, hyperparameters, label, is_lazy(variant, source), holds)
+        update = _UpdateBuilder(self._pipeline, variant, hyperparameters, label, is_lazy(variant, source), holds)
         formula, raw = update.formula, _raw_gradient(variant, source)
         g = update.inspect(raw, idle=e.stored(PENDING) == 0 if source is Source.SUMMED else _absent(variant))
         if variant.overwritten:
@@ -151,7 +151,7 @@ def is_lazy(variant: Variant, source: Source) -> bool:
     return _marks_rows(variant) and (variant.sparse or source is not Source.GIVEN)
 
 
-class _Update:
+class _UpdateBuilder:
     """One variant's way through the stages."""
 
     def __init__(

@@ -25,15 +25,15 @@ Span = tuple[int, int]  # Of some variables, in the lineup.
 Measured = dict[Norm, dict[Span, Tensor]]
 
 
-class _Call(NamedTuple):
+class _JobCall(NamedTuple):
     span: Span
     positions: Sequence[int]
     traced: tracer.Traced
     run: Runner
 
 
-class _Pass(NamedTuple):
-    calls: Sequence[_Call]
+class _LoweredPass(NamedTuple):
+    calls: Sequence[_JobCall]
     norms: Sequence[Norm]
 
 
@@ -58,10 +58,10 @@ class Phase:
         ]
         self._passes = self._lowered(range(len(self._entries)))
 
-    def _lowered(self, positions: range) -> list[_Pass]:
+    def _lowered(self, positions: range) -> list[_LoweredPass]:
         """The passes over the variables at those positions."""
 
-        def call_of(sweep: Sweep) -> Iterator[_Call]:
+        def call_of(sweep: Sweep) -> Iterator[_JobCall]:
             everyone = list(self._batches[sweep.work])
             first, last = (bisect.bisect_left(everyone, end) for end in (positions.start, positions.stop))
             start, entries = self._spans[sweep.work][0] + first, [self._entries[i] for i in everyone[first:last]]
@@ -70,10 +70,10 @@ class Phase:
                 owners = {i: entry.owner for i, entry in enumerate(entries) if entry.owner is not None}
                 job = Job(sweep.traced.program, columns, sweep.visit, sweep.mark_column, start, owners)
                 span = (start, start + len(entries))
-                yield _Call(span, everyone[first:last], sweep.traced, self._lowering.lower(job))
+                yield _JobCall(span, everyone[first:last], sweep.traced, self._lowering.lower(job))
 
         passes = passes_for(tuple(self._batches))
-        return [_Pass([call for sweep in sweeps for call in call_of(sweep)], norms) for sweeps, norms in passes]
+        return [_LoweredPass([call for sweep in sweeps for call in call_of(sweep)], norms) for sweeps, norms in passes]
 
     def run(
         self, gradients: Sequence[Any], inputs: StepInputs, order: Order | None = None
@@ -125,7 +125,7 @@ class Phase:
                 lineup.counts(spec).write(backend.broadcast(value, (len(self._lineup.groups),))[slice(*span)])
 
     def _run_passes(
-        self, passes: Sequence[_Pass], gradients: Sequence[Any], scalars: Scalars, scopes: Sequence[str]
+        self, passes: Sequence[_LoweredPass], gradients: Sequence[Any], scalars: Scalars, scopes: Sequence[str]
     ) -> Measured:
         """After each pass, the norms of those scopes are among the scalars."""
         all_measured: Measured = {}

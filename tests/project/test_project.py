@@ -123,3 +123,10 @@ def test_tensorflow_need_not_be_installed():
         print(losses[-1] < losses[0], model.optimizer.lowering)
     """
     assert run_python(code, cold=True) == "True native-cpu\n"
+
+
+@pytest.mark.once
+def test_no_two_classes_have_one_name():
+    sources = (path.read_text() for path in (ROOT / "keras_optx").rglob("*.py"))
+    names = [name for source in sources for name in re.findall(r"^class _?(\w+)", source, re.MULTILINE)]
+    assert len(names) > 100 and {name for name in names if names.count(name) > 1} == set()

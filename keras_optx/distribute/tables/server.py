@@ -18,7 +18,7 @@ from keras_optx.lowering import Job, Target, Visit
 _MAX_STEPS = 256
 
 
-class _Gradient:
+class _JoinedGradient:
     """All workers' rows of one step, joined and sorted once for all its passes."""
 
     def __init__(self, rows: Rows) -> None:
@@ -39,7 +39,7 @@ class Shards:
         self._run: int | None = None
         self._columns: dict[int, tf.Variable] = {}
         self._staged: dict[int, dict[tuple[int, int], Rows]] = {}  # By table, then by (worker, piece).
-        self._joined: dict[int, _Gradient] = {}
+        self._joined: dict[int, _JoinedGradient] = {}
         self._step = functools.lru_cache(_MAX_STEPS)(self._plan)
         self._staging = threading.Lock()
 
@@ -84,11 +84,13 @@ class Shards:
         norms = step([self._gradient(columns[0])] if is_sparse else [], [tf.constant(x, tf.float64) for x in scalars])
         return np.array(norms or [], np.float64).tobytes()
 
-    def _gradient(self, column: int) -> _Gradient:
+    def _gradient(self, column: int) -> _JoinedGradient:
         with self._staging:
             if column not in self._joined:
                 indices, values = zip(*(rows for _, rows in sorted(self._staged[column].items())), strict=True)
-                self._joined[column] = _Gradient(Rows(*(tf.constant(np.concatenate(x)) for x in (indices, values))))
+                self._joined[column] = _JoinedGradient(
+                    Rows(*(tf.constant(np.concatenate(x)) for x in (indices, values)))
+                )
             return self._joined[column]
 
     def _plan(self, program: str, columns: Sequence[int], visit: str, mark_column: int) -> Any:

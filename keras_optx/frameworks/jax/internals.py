@@ -78,7 +78,7 @@ def with_float64() -> AbstractContextManager[Any]:
     return FOR_NATIVE.enable_x64(True)
 
 
-class Choice(Protocol):
+class TwoWays(Protocol):
     """A function that can be traced in two ways. It returns new values for its first `result_count` arguments.
 
     It has to be callable, or JAX's caches would keep it, and with it the optimizer's state, for good.
@@ -91,14 +91,14 @@ class Choice(Protocol):
         """The native way or, given what rules that out, the portable one. `lowered` are its arguments, in MLIR."""
 
 
-def choose_late(choice: Choice, *arguments: Tensor) -> Sequence[Tensor]:
+def choose_late(choice: TwoWays, *arguments: Tensor) -> Sequence[Tensor]:
     """Leaves the choice until it is known how the step is transformed and compiled."""
     if not FOR_NATIVE.abstract_mesh().empty:
         return choice("the step runs on a mesh of devices")(*arguments)
     return _step().bind(*arguments, choice=choice)
 
 
-def _lower(context: Any, *arguments: Any, choice: Choice) -> Any:
+def _lower(context: Any, *arguments: Any, choice: TwoWays) -> Any:
     module, obstacle = context.module_context, None
     if module.lowering_parameters.for_export:
         obstacle = "the step is being exported"
@@ -115,12 +115,12 @@ def inputs_of(value: Any) -> Sequence[Any] | None:
     return None if operands is None else list(operands)
 
 
-def _differentiate(primals: Sequence[Tensor], tangents: Sequence[Any], choice: Choice) -> Any:
+def _differentiate(primals: Sequence[Tensor], tangents: Sequence[Any], choice: TwoWays) -> Any:
     step = choice("the step is being differentiated")
     return jax.jvp(step, tuple(primals), tuple(map(FOR_NATIVE.instantiate_zeros, tangents)))
 
 
-def _batch(_: Any, arguments: Sequence[Tensor], axes: Sequence[int | None], choice: Choice) -> Any:
+def _batch(_: Any, arguments: Sequence[Tensor], axes: Sequence[int | None], choice: TwoWays) -> Any:
     if all(axis is None for axis in axes):
         return _step().bind(*arguments, choice=choice), [None] * choice.result_count
     return jax.vmap(choice("the step is under `vmap`"), tuple(axes))(*arguments), [0] * choice.result_count

@@ -23,15 +23,15 @@ from keras_optx.native.kernels import Registry
 from keras_optx.native.toolchain import NativeUnavailableError
 
 
-class _Tracing(NamedTuple):
+class _ChosenWay(NamedTuple):
     is_portable: bool = False
     lowered: Mapping[int, Any] = {}  # By the id of an argument of the step: its value in the program around that.
 
 
-_tracing = contextvars.ContextVar("tracing", default=_Tracing())  # noqa: B039 - it is never changed.
+_tracing = contextvars.ContextVar("tracing", default=_ChosenWay())  # noqa: B039 - it is never changed.
 
 
-class _Place(NamedTuple):
+class _JaxPlace(NamedTuple):
     platform: str
     is_forced: bool
 
@@ -42,12 +42,12 @@ class JaxHost(NativeHost):
     def context(self) -> tuple[str | None, None]:
         return internals.FOR_NATIVE.absence, None
 
-    def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
+    def placement(self, variables: Sequence[Variable], is_forced: bool) -> _JaxPlace | None:
         if jax.default_backend() == "cpu":
-            return _Place("cpu", is_forced)
-        return _Place("cuda", True) if is_forced and backend.linalg.cuda_generations() else None
+            return _JaxPlace("cpu", is_forced)
+        return _JaxPlace("cuda", True) if is_forced and backend.linalg.cuda_generations() else None
 
-    def on(self, place: _Place) -> "JaxLowering":
+    def on(self, place: _JaxPlace) -> "JaxLowering":
         return JaxLowering(place, _checked_architectures() if place.platform == "cuda" else [])
 
 
@@ -67,7 +67,7 @@ def _checked_architectures() -> list[int]:
 
 
 class JaxLowering(XlaLowering):
-    def __init__(self, place: _Place, architectures: Sequence[int]) -> None:
+    def __init__(self, place: _JaxPlace, architectures: Sequence[int]) -> None:
         super().__init__(_load(), architectures)
         self.place = place
         self.native_name = self.name
@@ -107,7 +107,7 @@ class JaxLowering(XlaLowering):
 
         def bound(step_of: Callable[[], Any], *arguments: Any) -> list[Tensor]:
             leaves, structure = jax.tree.flatten(arguments)
-            return list(internals.choose_late(_Choice(self, step_of, structure, len(variables)), *leaves))
+            return list(internals.choose_late(_StepInTwoWays(self, step_of, structure, len(variables)), *leaves))
 
         # JAX keeps the trace of our own `jit` for as long as the step lives, so that trace must not hold the step.
         def optimizer_step(*arguments: Any) -> list[Tensor]:
@@ -116,7 +116,7 @@ class JaxLowering(XlaLowering):
         return steps.jitted(optimizer_step, variables, in_a_trace=functools.partial(bound, lambda: pure))
 
 
-class _Choice:
+class _StepInTwoWays:
     def __init__(self, lowering: JaxLowering, step_of: Callable[[], Any], structure: Any, result_count: int) -> None:
         self._lowering = lowering
         self._step_of = step_of
@@ -129,7 +129,7 @@ class _Choice:
 
     def __call__(self, obstacle: str | None, lowered: Sequence[Any] = ()) -> Callable[..., Sequence[Tensor]]:
         def optimizer_step(*leaves: Tensor) -> Sequence[Tensor]:
-            token = _tracing.set(_Tracing(obstacle is not None, dict(zip(map(id, leaves), lowered, strict=False))))
+            token = _tracing.set(_ChosenWay(obstacle is not None, dict(zip(map(id, leaves), lowered, strict=False))))
             try:
                 return self._step_of()(*jax.tree.unflatten(self._structure, leaves))
             finally:

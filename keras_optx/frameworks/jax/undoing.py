@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from keras_optx.backends import keras_internals
-from keras_optx.engine.undoing import Memory
+from keras_optx.engine.undoing import Carry
 from keras_optx.frameworks.undoing import StatelessUndoing
 
 
@@ -18,6 +18,6 @@ class JaxUndoing(StatelessUndoing):
         with keras_internals.with_longer_jax_state(self.model, int(self.terms.need_memory)):
             super().install(make_train_function)
 
-    def _carried_over(self, memory: Memory) -> Memory | None:
+    def _carried_over(self, memory: Carry) -> Carry | None:
         """A step that fails may have deleted the arrays that were donated to it."""
         return None if any(x.is_deleted() for x in jax.tree.leaves(memory)[:1]) else memory

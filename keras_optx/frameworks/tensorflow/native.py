@@ -21,7 +21,7 @@ from keras_optx.native.toolchain import NativeUnavailableError, find_compiler
 _SLOTS_WORTH_PACKING = 128
 
 
-class _Place(NamedTuple):
+class _TensorFlowPlace(NamedTuple):
     device: str
     in_xla: bool
 
@@ -37,13 +37,13 @@ class TensorFlowHost(NativeHost):
             return _obstacle_to_calls(), True
         return None, internals.is_saving_a_model() and "saving"
 
-    def placement(self, variables: Sequence[Variable], is_forced: bool) -> _Place | None:
-        place = _Place(variables[0].device, backend.tracing.in_xla())
+    def placement(self, variables: Sequence[Variable], is_forced: bool) -> _TensorFlowPlace | None:
+        place = _TensorFlowPlace(variables[0].device, backend.tracing.in_xla())
         kind = tf.DeviceSpec.from_string(place.device).device_type
         is_cuda = kind == "GPU" and tf.test.is_built_with_cuda() and _visible_gpus()
         return place if kind == "CPU" or (is_cuda and (is_forced or not place.in_xla)) else None
 
-    def on(self, place: _Place) -> NativeLowering:
+    def on(self, place: _TensorFlowPlace) -> NativeLowering:
         if place.in_xla:
             return xla.TensorFlowXlaLowering(_checked_architectures(place.device))
         return TensorFlowLowering(place.device)

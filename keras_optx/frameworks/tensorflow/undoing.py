@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_optx.backends import Tensor, Variable, backend, keras_internals
 from keras_optx.backends.overriding import overriding
 from keras_optx.engine import undoing
-from keras_optx.engine.undoing import Memory, Reading, Terms, Window
+from keras_optx.engine.undoing import Carry, Reading, Terms, Window
 
 _ONLY_READING = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 
@@ -48,7 +48,7 @@ class TensorFlowUndoing(undoing.Undoing):
             backend.placement.once(functools.partial(self._add_windows, new))
         held = [self._windows.get(id(variable)) for variable in variables]
         counts = None if self._counts is None else _read(self._counts)
-        memory = Memory([window and Window(*map(_read, window)) for window in held], counts)
+        memory = Carry([window and Window(*map(_read, window)) for window in held], counts)
         after = Reading(list(map(_read, variables)), list(map(_read, self.counters)))
         values, memory, _ = self.settle(before, after, memory)
         targets, results = (variables, held, self._counts), (values, memory.windows, memory.counts)

@@ -80,7 +80,7 @@ def _with(job: Job, **changes: Any) -> Job:
     return dataclasses.replace(job, program=dataclasses.replace(job.program, **changes))
 
 
-class _Member(NamedTuple):
+class _JobMember(NamedTuple):
     position: int  # In its job.
     tensors: Sequence[Tensor]  # Its columns, and then any gradient.
 
@@ -88,14 +88,14 @@ class _Member(NamedTuple):
 class _Writer:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._main = _Sweep(job)
+        self._main = _InPlaceSweep(job)
         self._variables = [variable for own in job.columns for variable in own]
 
     @functools.cached_property
-    def _idle(self) -> "_Sweep":
+    def _idle(self) -> "_InPlaceSweep":
         """For the rows whose gradient is 0."""
         nodes = tuple(NEVER if node.op == "gradient" else node for node in self._job.program.nodes)
-        return _Sweep(_with(self._job, nodes=nodes))
+        return _InPlaceSweep(_with(self._job, nodes=nodes))
 
     def __call__(self, gradients: Sequence[Any], scalars: Sequence[Tensor]) -> None:
         program, visit = self._job.program, self._job.visit
@@ -108,10 +108,10 @@ class _Writer:
             elif visit is not Visit.DENSE:
                 indices, values = own[0].distinct
                 rows = [column.index_select(0, indices) for column in columns]
-                idle += [_Member(position, columns)] if visit is Visit.PADDED else []
+                idle += [_JobMember(position, columns)] if visit is Visit.PADDED else []
                 listed += [(columns[c], indices, rows[c]) for c in program.written_columns]
                 columns, own = rows, [values]
-            members.append(_Member(position, [*columns, *own]))
+            members.append(_JobMember(position, [*columns, *own]))
         self._main(members, scalars)
         if idle:
             self._idle(idle, scalars)
@@ -119,7 +119,7 @@ class _Writer:
             table.index_copy_(0, indices, values)
 
 
-class _Sweep:
+class _InPlaceSweep:
     """Runs a job's writes on all elements of some tensors."""
 
     def __init__(self, job: Job) -> None:
@@ -127,7 +127,7 @@ class _Sweep:
         self._operations = Operations(job.program)
         self._bundles: _Bundles | None = None
 
-    def __call__(self, members: Sequence[_Member], scalars: Sequence[Tensor]) -> None:
+    def __call__(self, members: Sequence[_JobMember], scalars: Sequence[Tensor]) -> None:
         program, sizes = self._job.program, _sizes_on(members[0].tensors[0].device)
         uniforms = list(hoisted_values(self._job, evaluate_uniform(program, program.hoisted, scalars)).values())
         if large := [member for member in members if member.tensors[0].numel() > sizes.small]:
@@ -139,7 +139,7 @@ class _Sweep:
             self._bundles = bundles if bundles.nbytes <= _MOST_BYTES_KEPT else None
             bundles(small, uniforms)
 
-    def _run_in_pieces(self, members: Sequence[_Member], uniforms: Sequence[Tensor], piece: int) -> None:
+    def _run_in_pieces(self, members: Sequence[_JobMember], uniforms: Sequence[Tensor], piece: int) -> None:
         longest = min(piece, max(member.tensors[0].numel() for member in members))
         scratch = members[0].tensors[0].new_empty((self._operations.scratch_count, longest))
         scratch_of = functools.cache(lambda length: scratch[:, :length].unbind())
@@ -149,7 +149,7 @@ class _Sweep:
                 self._operations([*pieces, *own, *scratch_of(pieces[0].numel())])
 
 
-def _forms_of(members: Sequence[_Member]) -> list[Any]:
+def _forms_of(members: Sequence[_JobMember]) -> list[Any]:
     return [(position, tensors[0].shape) for position, tensors in members]
 
 
@@ -164,7 +164,7 @@ class _Bundles:
     """Where small variables lie side by side. One bundle after another uses the same memory."""
 
     @torch.inference_mode(False)
-    def __init__(self, operations: Operations, members: Sequence[_Member], piece: int) -> None:
+    def __init__(self, operations: Operations, members: Sequence[_JobMember], piece: int) -> None:
         self._operations = operations
         self.forms = _forms_of(members)
         self._given = len(members[0].tensors)
@@ -185,7 +185,7 @@ class _Bundles:
         ]
         return _Bundle(span, backend.constant(np.repeat(positions, rows), "int64").to(room.device), shared, places)
 
-    def __call__(self, members: Sequence[_Member], uniforms: Sequence[Tensor]) -> None:
+    def __call__(self, members: Sequence[_JobMember], uniforms: Sequence[Tensor]) -> None:
         for span, owners, shared, places in self._all:
             given = list(zip(*(member.tensors for member in members[span]), strict=True))
             for own, sources in zip(places, given, strict=True):

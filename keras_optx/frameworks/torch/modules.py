@@ -8,12 +8,12 @@ import torch
 
 from keras_optx.backends import keras_internals
 from keras_optx.backends.modules import Modules
-from keras_optx.backends.types import Part, Tensor
+from keras_optx.backends.types import BackendPart, Tensor
 
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 
 
-class TorchModules(Part, Modules):
+class TorchModules(BackendPart, Modules):
     def named_buffers(self, model: keras.Model) -> dict[tuple[Any, str], Tensor]:
         layers = keras_internals.all_layers(model)  # PyTorch does not see those that are in a list.
         return {

@@ -83,7 +83,7 @@ class TorchLowering(NativeLowering):
         """The sorted rows, above the position of each."""
         raise NotImplementedError
 
-    def run(self, call: host_library.Call) -> None:
+    def run(self, call: host_library.HostCall) -> None:
         raise NotImplementedError
 
 
@@ -102,7 +102,7 @@ class CpuLowering(TorchLowering):
             )
         return order
 
-    def run(self, call: host_library.Call) -> None:
+    def run(self, call: host_library.HostCall) -> None:
         # OpenMP's threads do not survive a fork, and it would wait for them for ever.
         open_mp = _open_mp() if os.getpid() == memory.IMPORTED_IN else None
         _check(call, self._library.optx_run_on_cpu(call, torch.get_num_threads(), open_mp))
@@ -130,7 +130,7 @@ class CudaLowering(TorchLowering):
     def order(self, indices: Tensor, target: Target) -> Tensor:
         return backend.rows.sort(indices)
 
-    def run(self, call: host_library.Call) -> None:
+    def run(self, call: host_library.HostCall) -> None:
         while True:
             # PyTorch reuses freed memory in stream order, so this need not outlive the launch.
             workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self.device)
@@ -173,7 +173,7 @@ class _Runner:
         lists = [sizes, own, *(map(torch.Tensor.data_ptr, group) for group in (gradients, orders, scalars))]
         arrays = [array.array("Q", values) for values in (*lists, (scalar.dim() for scalar in scalars))]
         addresses = (values.buffer_info()[0] if values else None for values in arrays)
-        self._lowering.run(host_library.Call(*self._header, len(job.columns), *addresses, norms.data_ptr()))
+        self._lowering.run(host_library.HostCall(*self._header, len(job.columns), *addresses, norms.data_ptr()))
 
         for i in () if columns is tensors else self._written:
             if columns[i] is not tensors[i]:
@@ -183,7 +183,7 @@ class _Runner:
         return norms.unbind() if job.program.norms else ()
 
 
-def _check(call: host_library.Call, result: int) -> int:
+def _check(call: host_library.HostCall, result: int) -> int:
     if result < 0:
         raise RuntimeError(f"The native step failed: {call.error.decode(errors='replace')}")
     return result

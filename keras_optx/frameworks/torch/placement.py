@@ -7,11 +7,11 @@ import torch
 
 from keras_optx.backends import keras_internals
 from keras_optx.backends.placement import Placement
-from keras_optx.backends.types import Part, Variable
+from keras_optx.backends.types import BackendPart, Variable
 from keras_optx.frameworks.torch import ddp, parallel
 
 
-class TorchPlacement(Part, Placement):
+class TorchPlacement(BackendPart, Placement):
     narrows_initial_values = True
     updates_rows_of_shards = False
     unsplit = staticmethod(parallel.unsplit)

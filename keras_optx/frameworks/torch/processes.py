@@ -14,7 +14,7 @@ from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 from keras_optx.lowering.portable import PortableJobs
 
 
-class _Gradient(NamedTuple):
+class _LocalGradient(NamedTuple):
     given: Any  # Of this process's part.
     checked: Any
 
@@ -39,7 +39,7 @@ class AmongProcesses(Lowering):
     @contextlib.contextmanager
     def checked(self, gradients: Sequence[Any], targets: Sequence[Target]) -> Iterator[list[Any]]:
         with self._inner.checked(gradients, targets) as checked:
-            yield list(map(_Gradient, gradients, checked))
+            yield list(map(_LocalGradient, gradients, checked))
 
     def lower(self, job: Job) -> Runner:
         weights = [columns[0].value for columns in job.columns]
@@ -78,7 +78,7 @@ def _pooled(measured: Tensor, orders: Sequence[float], groups: Sequence[Any]) ->
     return measured.unbind()
 
 
-def _hand_on(job: Job, gradients: Sequence[_Gradient]) -> None:
+def _hand_on(job: Job, gradients: Sequence[_LocalGradient]) -> None:
     """Sends each variable from its owner to the others; of a lazy table, only the rows that have changed."""
     weights, owners = [job.columns[i][0].value for i in job.owners], list(job.owners.values())
     if job.visit is not Visit.LISTED:

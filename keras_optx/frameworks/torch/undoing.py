@@ -10,7 +10,7 @@ import torch
 
 from keras_optx.backends import Tensor, backend, keras_internals
 from keras_optx.engine import undoing
-from keras_optx.engine.undoing import SMALL, Memory, Reading, Terms, Window
+from keras_optx.engine.undoing import SMALL, Carry, Reading, Terms, Window
 from keras_optx.frameworks.torch import parallel
 from keras_optx.frameworks.torch.in_place import FOR_LISTS
 
@@ -45,7 +45,7 @@ class TorchUndoing(undoing.Undoing):
         self._variables: dict[Key, Tensor] = {}
         self._copied: list[Key] | None = None  # What is copied before each batch. The first batch decides.
         self._constants: dict[Key, tuple[int, int]] = {}  # Large tensors that no batch has written, with their marks.
-        self._memory = Memory([], backend.constant([0, 0], "int32") if terms.is_counted else None)
+        self._memory = Carry([], backend.constant([0, 0], "int32") if terms.is_counted else None)
         self._remembered: Mapping[Key, Any] = {}  # The forms of what the memory has windows for.
 
     def install(self, make_train_function: Callable[[], Any]) -> None:
