@@ -194,7 +194,7 @@ def keras_step(workload, recipe, library, mode):
         state = [v.value for v in variables], [v.value for v in optimizer.variables]
         return _jax_loop(lambda state, g: optimizer.stateless_apply(state[1], g, state[0]), state, gradients)
     if mode == "torch":
-        from keras_optx.backends import backend
+        from keras_optx.interface import backend
 
         ids = [backend.constant(batch, "int64") for batch in _id_batches(workload)] if is_sparse else []
         batches = itertools.cycle(

@@ -10,23 +10,23 @@ from keras_optx.frameworks import load_ops  # It has to come first.
 from keras_optx import _moved, callbacks, compat, guards, optimizers, rules, schedules, stacks, testing
 from keras_optx import frameworks as _frameworks
 from keras_optx import hooks as _hooks
-from keras_optx.backends import backend as _backend
-from keras_optx.batch_norm import update_batch_norm
-from keras_optx.catalogue import create, deserialize, from_keras, get
+from keras_optx.base.loss_scale import LossScaleOptimizer
+from keras_optx.base.optimizer import Optimizer
+from keras_optx.base.wrapper import Wrapper
 from keras_optx.engine.lookups import sparse_gradients
-from keras_optx.finder import RateCurve, find_learning_rate
-from keras_optx.handover import to_keras
-from keras_optx.loss_scale import LossScaleOptimizer
+from keras_optx.functions.batch_norm import update_batch_norm
+from keras_optx.functions.catalogue import create, deserialize, from_keras, get
+from keras_optx.functions.finder import RateCurve, find_learning_rate
+from keras_optx.functions.recipe import recommended
+from keras_optx.functions.to_keras import to_keras
+from keras_optx.interface import backend as _backend
 from keras_optx.lowering import set_lowering
 from keras_optx.native.toolchain import NativeUnavailableError
-from keras_optx.optimizer import Optimizer
 from keras_optx.optimizers import *  # noqa: F403
 from keras_optx.optimizers.lbfgs import LBFGS
-from keras_optx.recipe import recommended
 from keras_optx.settings.groups import Group
 from keras_optx.settings.layerwise import layerwise_decay
 from keras_optx.settings.roles import role
-from keras_optx.wrapper import Wrapper
 
 with contextlib.suppress(ImportError):  # They work with our optimizers as they are. An older Keras has neither.
     from keras.optimizers import MultiOptimizer as MultiOptimizer

@@ -7,8 +7,8 @@ import keras
 
 import keras_optx
 from keras_optx import lowering
-from keras_optx.backends import backend
 from keras_optx.commands.check import report
+from keras_optx.interface import backend
 from keras_optx.native import cache, nvrtc, toolchain
 
 

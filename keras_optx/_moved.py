@@ -1,13 +1,13 @@
-"""The earlier names of modules whose classes are in saved pickles, such as `tests/saved/format_1.pickle`."""
+"""The earlier names of modules that saved pickles and configs name, such as `tests/saved/format_1.pickle`."""
 
 import sys
 
 MOVED = {
+    **{name: f"base.{name}" for name in ("loss_scale", "optimizer", "wrapper")},
+    **{name: f"functions.{name}" for name in ("batch_norm", "catalogue", "finder", "recipe")},
+    **{name: f"settings.{name}" for name in ("groups", "hyperparameters", "selection")},
     "expression": "ir.expression",
-    "groups": "settings.groups",
-    "hyperparameters": "settings.hyperparameters",
     "remote.servers": "distribute.tables.client",
-    "selection": "settings.selection",
 }
 
 

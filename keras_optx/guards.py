@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import keras
 import numpy as np
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.ir.expression import Operand, Value, call, either, limit, maximum, minimum, one_minus_power, sqrt, where
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import hyperparameters

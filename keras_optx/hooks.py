@@ -11,11 +11,11 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import backend, keras_internals
+from keras_optx.base.loss_scale import new_wrapper
+from keras_optx.base.optimizer import Parts, parts_within, release_of
 from keras_optx.callbacks import fitting
 from keras_optx.engine import averaging, lookups, train_function, training, undoing
-from keras_optx.loss_scale import new_wrapper
-from keras_optx.optimizer import Parts, parts_within, release_of
+from keras_optx.interface import backend, keras_internals
 from keras_optx.saving import loaders
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.interface import Tensor, Variable, backend
 from keras_optx.ir import expression, tracer
 from keras_optx.ir.expression import (
     Operand,

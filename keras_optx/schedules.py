@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_optx.backends import Tensor
+from keras_optx.interface import Tensor
 from keras_optx.settings import hyperparameters
 from keras_optx.settings.hyperparameters import Choice, Number, Schedule, check_integer
 

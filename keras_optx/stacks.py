@@ -5,7 +5,7 @@ Python's operators work on them too. So does `keras.ops`, but on JAX and PyTorch
 
 from typing import Any
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 
 _WORTH_HALVING = 1 << 26  # Multiplications. In a smaller product, putting the blocks together costs more than it saves.
 

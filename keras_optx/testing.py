@@ -9,10 +9,10 @@ import keras
 import numpy as np
 
 from keras_optx import lowering
-from keras_optx.backends import backend
-from keras_optx.backends.sparse import SPARSE_BACKENDS
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.guards import SkipNonFinite
-from keras_optx.optimizer import Optimizer
+from keras_optx.interface import backend
+from keras_optx.interface.sparse import SPARSE_BACKENDS
 from keras_optx.settings.groups import Group
 
 __all__ = ["check_optimizer"]

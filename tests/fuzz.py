@@ -21,7 +21,7 @@ from helpers import Sparse, apply, recorded_jobs, variable
 
 import keras_optx as ox
 from keras_optx import lowering
-from keras_optx.backends import Rows, backend
+from keras_optx.interface import Rows, backend
 from keras_optx.ir import codes
 from keras_optx.ir.program import OPERATIONS, Program
 

@@ -10,8 +10,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_optx import system
-from keras_optx.backends import backend
+from keras_optx.interface import backend, system
 from keras_optx.lowering import Job
 from keras_optx.native import toolchain
 from keras_optx.step import phase

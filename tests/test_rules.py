@@ -174,4 +174,4 @@ def test_our_rules_import_only_what_is_public():
         ("keras_optx.stacks", "product"),
         ("keras_optx.stacks", "symmetric_product"),
     }
-    assert imported - public == {("keras_optx.optimizer", "Optimizer"), ("keras_optx.wrapper", "Wrapper")}
+    assert imported - public == {("keras_optx.base.optimizer", "Optimizer"), ("keras_optx.base.wrapper", "Wrapper")}

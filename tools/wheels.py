@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from keras_optx import system
+from keras_optx.interface import system
 from keras_optx.native import host_library, toolchain
 
 ROOT = Path(__file__).resolve().parent.parent

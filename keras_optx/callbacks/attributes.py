@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_optx.backends import backend, holdings, keras_internals
 from keras_optx.callbacks import values
+from keras_optx.data import holdings
+from keras_optx.interface import backend, keras_internals
 from keras_optx.saving import archive
 from keras_optx.state import blocks
 

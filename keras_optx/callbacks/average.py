@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_optx.base.optimizer import parts_of
 from keras_optx.callbacks.base import CallbackOrder, Logs, OptimizerCallback
 from keras_optx.engine import averaging
-from keras_optx.optimizer import parts_of
 from keras_optx.settings.hyperparameters import Flag
 from keras_optx.state.entry import Entry
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import keras_internals
+from keras_optx.base.optimizer import Optimizer, parts_of
 from keras_optx.engine import Engine
 from keras_optx.engine.training import Fit
-from keras_optx.optimizer import Optimizer, parts_of
+from keras_optx.interface import keras_internals
 
 Logs = dict[str, Any] | None
 

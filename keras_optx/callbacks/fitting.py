@@ -7,14 +7,14 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import backend, keras_internals
-from keras_optx.backends.overriding import overriding
+from keras_optx.base.optimizer import parts_within
 from keras_optx.callbacks.base import Callback, CallbackOrder, Logs, OptimizerCallback
 from keras_optx.engine import Engine, averaging, health, train_function
 from keras_optx.engine.exclusive import uninterrupted
 from keras_optx.engine.signals import HeldSignals
 from keras_optx.engine.training import Fit
-from keras_optx.optimizer import parts_within
+from keras_optx.interface import backend, keras_internals
+from keras_optx.interface.overriding import overriding
 from keras_optx.saving import loaders
 
 

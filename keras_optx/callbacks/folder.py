@@ -13,8 +13,7 @@ import filelock
 import keras
 import numpy as np
 
-from keras_optx import system
-from keras_optx.backends import backend, keras_internals
+from keras_optx.interface import backend, keras_internals, system
 from keras_optx.saving import archive
 from keras_optx.state import blocks
 

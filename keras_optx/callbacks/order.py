@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras_optx.backends.keras_data import Extent, FitData, Moment, Reader
 from keras_optx.callbacks.randomness import Generators, Journal, States
+from keras_optx.data.keras_data import Extent, FitData, Moment, Reader
 from keras_optx.saving import archive
 
 

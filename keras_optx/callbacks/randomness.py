@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 
 States = dict[str, Any]  # By the name of each generator. A state may also be given as its JSON.
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import keras
 
-from keras_optx import system
-from keras_optx.backends import backend, keras_data, keras_internals, tf_graphs
-from keras_optx.backends.keras_data import Moment
 from keras_optx.callbacks import attributes
 from keras_optx.callbacks.csv_logs import CsvLogs
 from keras_optx.callbacks.folder import Folder
 from keras_optx.callbacks.order import DataOrder
 from keras_optx.callbacks.snapshot import ModelState
+from keras_optx.data import keras_data, tf_graphs
+from keras_optx.data.keras_data import Moment
 from keras_optx.engine.signals import HeldSignals
 from keras_optx.engine.training import Fit
+from keras_optx.interface import backend, keras_internals, system
 from keras_optx.saving import archive
 
 _SAVE, _PAUSE = 1, 2  # What one process can ask of all.

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import Variable, backend, keras_internals
-from keras_optx.optimizer import Optimizer, parts_of, parts_within
+from keras_optx.base.optimizer import Optimizer, parts_of, parts_within
+from keras_optx.interface import Variable, backend, keras_internals
 from keras_optx.saving import archive
 from keras_optx.saving.matching import Loading
 from keras_optx.state import blocks

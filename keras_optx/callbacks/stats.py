@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import backend, keras_internals
 from keras_optx.callbacks import picture
 from keras_optx.callbacks.base import Callback, CallbackOrder, Logs, OptimizerCallback
 from keras_optx.engine import reports
 from keras_optx.engine.breakdown import BY, NORMS
 from keras_optx.engine.training import Fit
+from keras_optx.interface import backend, keras_internals
 from keras_optx.settings.hyperparameters import Choice, check_integer
 
 _LOGGED = (*NORMS, "non_finite_steps")

@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import keras_internals
 from keras_optx.callbacks.base import Logs, OptimizerCallback
 from keras_optx.engine.training import Fit
+from keras_optx.interface import keras_internals
 from keras_optx.settings.groups import Group
 from keras_optx.settings.hyperparameters import check_integer
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 from keras_optx.saving import archive
 
 _TAG = "keras_optx:value"  # The first item of a tuple that stands for a value of another type.

@@ -17,8 +17,8 @@ from keras import ops
 
 import keras_optx
 from keras_optx import lowering
-from keras_optx.backends import backend
 from keras_optx.engine.exclusive import in_a_new_thread
+from keras_optx.interface import backend
 from keras_optx.native.verdict import MISMATCH, STARTED
 
 _ROWS_ON_FIRST_USE, _ROWS_TO_TIME = 40, 2000

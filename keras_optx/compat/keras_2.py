@@ -7,8 +7,9 @@ from typing import Any, cast
 
 import keras
 
-from keras_optx import catalogue, guards
-from keras_optx.backends.types import Function
+from keras_optx import guards
+from keras_optx.functions import catalogue
+from keras_optx.interface.types import Function
 from keras_optx.settings.hyperparameters import Number
 
 Slowing = keras.optimizers.schedules.InverseTimeDecay

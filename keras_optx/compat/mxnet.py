@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from keras_optx import catalogue
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.compat.translate import Their, build
-from keras_optx.optimizer import Optimizer
+from keras_optx.functions import catalogue
 from keras_optx.optimizers.adadelta import Adadelta
 from keras_optx.optimizers.adagrad import Adagrad
 from keras_optx.optimizers.adam import Adam

@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import backend
+from keras_optx.base.optimizer import parts_of
 from keras_optx.compat.keras_2 import Slowing, addons_factory, from_identifier
 from keras_optx.compat.translate import AnyOptimizer, Their, build
 from keras_optx.engine.roster import Exclusions
-from keras_optx.optimizer import parts_of
+from keras_optx.interface import backend
 from keras_optx.optimizers import adam, layerwise, lookahead, novograd, radam, sgd, yogi
 from keras_optx.settings import hyperparameters
 from keras_optx.settings.hyperparameters import Number, Patterns, check_integer

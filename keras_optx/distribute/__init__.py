@@ -1,6 +1,6 @@
 """Training on several devices and machines, with `tf.distribute`."""
 
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 
 if backend.name != "tensorflow":
     raise ImportError("`keras_optx.distribute` needs the TensorFlow backend. On JAX, use `keras.distribution`.")

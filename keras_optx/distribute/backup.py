@@ -11,13 +11,12 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from keras_optx import system
-from keras_optx.backends import keras_internals
 from keras_optx.callbacks.base import Callback, Logs
 from keras_optx.callbacks.folder import Folder
 from keras_optx.callbacks.snapshot import ModelState
 from keras_optx.engine.training import Fit
 from keras_optx.frameworks.tensorflow import replicas
+from keras_optx.interface import keras_internals, system
 from keras_optx.state import blocks
 
 _SUFFIX = ".weights.h5"

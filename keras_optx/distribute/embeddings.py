@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends import keras_internals
 from keras_optx.distribute import cluster
 from keras_optx.distribute.tables import wire
 from keras_optx.distribute.tables.client import Servers
 from keras_optx.distribute.tables.variable import RemoteVariable
 from keras_optx.frameworks.tensorflow import replicas
+from keras_optx.interface import keras_internals
 from keras_optx.settings.hyperparameters import Number, check_integer
 from keras_optx.state import blocks
 

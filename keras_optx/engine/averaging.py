@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import Remote, Tensor, Variable, backend, keras_internals
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import uninterrupted
+from keras_optx.interface import Remote, Tensor, Variable, backend, keras_internals
 from keras_optx.settings import hyperparameters
 from keras_optx.state import blocks
 from keras_optx.state.entry import Aside, Entry

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import Remote, Tensor, backend
 from keras_optx.engine.engine import Engine
+from keras_optx.interface import Remote, Tensor, backend
 from keras_optx.settings.groups import DEFAULT_NAME
 from keras_optx.settings.hyperparameters import Choice
 from keras_optx.state import blocks

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
-from keras_optx.backends import Variable, keras_internals
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.link import ModelLink
 from keras_optx.engine.roster import Roster
 from keras_optx.engine.traces import Traces
+from keras_optx.interface import Variable, keras_internals
 from keras_optx.settings import DEFAULT, Key, Settings
 from keras_optx.settings.given import Given
 from keras_optx.settings.groups import Group, Groups, definition_of

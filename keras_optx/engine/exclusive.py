@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from keras_optx import system
-from keras_optx.backends.types import Function
 from keras_optx.engine.signals import STOPPING, HeldSignals
+from keras_optx.interface import system
+from keras_optx.interface.types import Function
 
 # One for the process and not for each optimizer, because optimizers can share variables.
 _lock = threading.RLock()

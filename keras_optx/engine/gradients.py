@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optx.backends import Rows, Tensor, backend
+from keras_optx.interface import Rows, Tensor, backend
 from keras_optx.state.entry import Entry
 
 # For each variable of a call.

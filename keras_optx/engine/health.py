@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_optx import guards
-from keras_optx.backends import backend
 from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
+from keras_optx.interface import backend
 from keras_optx.schedules import WholeRun
 from keras_optx.settings import hyperparameters
 from keras_optx.state.slots import NON_FINITE, UPDATES

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optx.backends import Variable, backend
+from keras_optx.interface import Variable, backend
 from keras_optx.settings import Settings, Structure
 from keras_optx.settings.roles import Role
 from keras_optx.state.entry import Entry, Needs

@@ -5,8 +5,8 @@ from typing import Protocol
 
 import keras
 
-from keras_optx.backends import Variable, keras_internals
 from keras_optx.engine import training
+from keras_optx.interface import Variable, keras_internals
 from keras_optx.settings.groups import Group
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.backends.trainer import Tables
 from keras_optx.engine import training
 from keras_optx.engine.stepper import Stepper
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
+from keras_optx.interface.trainer import Tables
 
 _asked_for: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar("asked_for", default=frozenset())
 

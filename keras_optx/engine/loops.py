@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.release import Release
 from keras_optx.engine.roster import as_list
+from keras_optx.interface import Tensor, Variable, backend
 from keras_optx.state import counters
 from keras_optx.state.table import unless_zeros
 

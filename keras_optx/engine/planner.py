@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from keras_optx import lowering
-from keras_optx.backends import backend, sparse
 from keras_optx.engine import gradients
 from keras_optx.engine.engine import Engine
+from keras_optx.interface import backend, sparse
 from keras_optx.settings import DEFAULT
 from keras_optx.state.entry import Entry
 from keras_optx.step.plan import Action, Member, Plan

@@ -13,12 +13,12 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.backends.overriding import overriding
 from keras_optx.engine import averaging, gradients
 from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.stepper import Gathered, Stepper
 from keras_optx.engine.undoing import has_stock_train_step
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
+from keras_optx.interface.overriding import overriding
 from keras_optx.ir.slots import WEIGHT
 from keras_optx.lowering import turns
 from keras_optx.state.entry import Entry

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from keras_optx import schedules
-from keras_optx.backends import backend
 from keras_optx.engine.engine import Engine
+from keras_optx.interface import backend
 from keras_optx.settings import DEFAULT, hyperparameters
 from keras_optx.settings.table import RATE_SCALES
 from keras_optx.state.slots import UPDATES

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_optx.backends import Remote, Variable, backend
 from keras_optx.engine import sharing
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.engine.layout import Layout, options_under
 from keras_optx.engine.link import ModelLink
 from keras_optx.engine.traces import Traces
+from keras_optx.interface import Remote, Variable, backend
 from keras_optx.ir.codes import SCALES
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import Settings

@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import Copies, Rows, Tensor, backend
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.gradients import ABSENT
 from keras_optx.engine.stepper import Gathered, Stepper
+from keras_optx.interface import Copies, Rows, Tensor, backend
 from keras_optx.state.slots import NON_FINITE
 from keras_optx.step.scalars import next_update
 from keras_optx.step.tallies import note_overflow, note_overflows_of

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 from keras_optx.state.entry import Entry, Needs
 
 

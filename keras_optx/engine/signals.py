@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Container
 from typing import Any, Self
 
-from keras_optx import system
+from keras_optx.interface import system
 
 STOPPING = [*system.INTERRUPTIONS, *system.TERMINATIONS]
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 from keras_optx import lowering
-from keras_optx.backends import Tensor, Variable, backend, keras_internals
 from keras_optx.engine import averaging, gradients, training
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.planner import Call, Planner, warn_of_slow_paths
 from keras_optx.engine.roster import as_list
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
 from keras_optx.settings import DEFAULT, hyperparameters
 from keras_optx.state.entry import Entry
 from keras_optx.state.slots import ACCUMULATOR, UPDATES

@@ -11,10 +11,10 @@ import rich.console
 import rich.markup
 import rich.table
 
-from keras_optx.backends import backend
 from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.stepper import Stepper
+from keras_optx.interface import backend
 from keras_optx.ir.codes import SCALES
 from keras_optx.settings import DEFAULT, hyperparameters
 from keras_optx.settings.groups import DEFAULT_NAME

@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import backend, keras_internals
 from keras_optx.engine import lookups, training
 from keras_optx.engine.exclusive import uninterrupted
 from keras_optx.engine.release import Release
 from keras_optx.engine.undoing import Undoing, optimizers_of_step, terms_for
+from keras_optx.interface import backend, keras_internals
 
 
 class TrainFunction:

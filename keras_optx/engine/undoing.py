@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_optx import guards
-from keras_optx.backends import Remote, Tensor, Variable, backend, keras_internals
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.health import MANY_SKIPS
 from keras_optx.engine.stepper import Stepper
+from keras_optx.interface import Remote, Tensor, Variable, backend, keras_internals
 from keras_optx.state.store import TALLIES
 
 SMALL = 1 << 14  # Elements. Up to this size, copying a tensor costs no more than finding out whether it is written.

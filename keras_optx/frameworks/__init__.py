@@ -1,6 +1,6 @@
 """All code that imports a framework, in a folder for each. The rest of the package sees a `Backend`.
 
-The package imports this first, since its other modules take `backends.backend` as they are imported.
+The package imports this first, since its other modules take `interface.backend` as they are imported.
 """
 
 import pkgutil
@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from keras_optx import backends
+from keras_optx import interface
 
 _PREFIXES = {"tensorflow": "TensorFlow", "jax": "Jax", "torch": "Torch", "mlx": "Mlx"}  # Of their classes' names.
 
@@ -37,4 +37,4 @@ def load_ops() -> None:
         xla.load()
 
 
-backends.backend = (_own_class("backend", "Backend") or backends.Backend)()
+interface.backend = (_own_class("backend", "Backend") or interface.Backend)()

@@ -9,10 +9,10 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend
-from keras_optx.backends.overriding import overriding
 from keras_optx.engine import undoing
 from keras_optx.engine.undoing import Carry, Reading, Terms, Window
+from keras_optx.interface import Tensor, Variable, backend
+from keras_optx.interface.overriding import overriding
 
 _PARTS_OF_STATE = 4  # Trainable, untrained, optimizer's and metrics' variables. Any memory follows as a fifth.
 _LARGEST_WINDOW = 1 << 22  # Elements. A window is made before a trace can tell that a large table is never written.

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from keras_optx.backends import Remote, Variable, backend
+from keras_optx.interface import Remote, Variable, backend
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 from keras_optx.lowering.native import NativeHost
 from keras_optx.lowering.portable import PortableJobs, evaluate_uniform

@@ -5,7 +5,7 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.ir.matrices import Axes, OnMatrices, Split, matrix_shape, stack_shape
 from keras_optx.ir.program import OPERATIONS, ROUNDINGS, Level, Program
 

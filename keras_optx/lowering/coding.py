@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.ir.codes import BINADES, BLOCK, MANTISSA_BITS, SIGNED
 from keras_optx.lowering.rounding import hashed, high_bits, int32, share_of
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from keras_optx.backends import Rows, Tensor, Variable, backend
-from keras_optx.backends.types import StepFunction
+from keras_optx.interface import Rows, Tensor, Variable, backend
+from keras_optx.interface.types import StepFunction
 from keras_optx.ir.program import Program
 from keras_optx.lowering.turns import Turn
 

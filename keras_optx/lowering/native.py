@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from keras_optx.backends import Tensor, Variable
+from keras_optx.interface import Tensor, Variable
 from keras_optx.ir import cutting
 from keras_optx.lowering.job import Job, Lowering, Runner
 from keras_optx.lowering.portable import PortableJobs, PortableLowering

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 
 _where = backend.functions["where"]
 _SHRINK = 2.0**-80  # Makes room in float32 for the sum of a billion squares of its largest number.

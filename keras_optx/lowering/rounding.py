@@ -6,7 +6,7 @@ A cast down and back would not do: XLA may drop the pair.
 import math
 from collections.abc import Sequence
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 
 _SPREAD = 0x7FEB352D
 _and, _xor, _shift = (backend.functions[name] for name in ("bitwise_and", "bitwise_xor", "bitwise_right_shift"))

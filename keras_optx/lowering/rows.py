@@ -3,7 +3,7 @@
 import functools
 import math
 
-from keras_optx.backends import Rows, Tensor, backend
+from keras_optx.interface import Rows, Tensor, backend
 from keras_optx.lowering.job import Visit
 
 # Up to these sizes a pass over the whole table is quicker, to run and to compile, than finding the distinct rows.

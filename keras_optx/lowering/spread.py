@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_optx.backends import Copies, Tensor, Variable, backend
+from keras_optx.interface import Copies, Tensor, Variable, backend
 from keras_optx.lowering.job import Job, Lowering, Runner, Target
 
 

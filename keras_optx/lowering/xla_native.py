@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from keras_optx.backends import Rows, Tensor, Variable, backend
+from keras_optx.interface import Rows, Tensor, Variable, backend
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit, values_of
 from keras_optx.lowering.native import NativeLowering
 from keras_optx.lowering.rows import SparseGradient

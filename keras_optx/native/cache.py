@@ -15,7 +15,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from keras_optx import system
+from keras_optx.interface import system
 from keras_optx.native.toolchain import SOURCES, Compiler, NativeUnavailableError, headers
 
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")

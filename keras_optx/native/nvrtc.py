@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_optx import system
+from keras_optx.interface import system
 from keras_optx.ir.program import Program
 from keras_optx.native.cache import Artifact
 from keras_optx.native.source import kernel_source

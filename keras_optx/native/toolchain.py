@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_optx import system
+from keras_optx.interface import system
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel; beside it in a checkout.

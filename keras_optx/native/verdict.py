@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_optx import system
+from keras_optx.interface import system
 from keras_optx.native import host_library, nvrtc
 from keras_optx.native.cache import Artifact
 from keras_optx.native.toolchain import NativeUnavailableError, find_compiler, run_captured

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import keras
 
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.optimizers.shared import Shared
 from keras_optx.optimizers.terms import DECAY_MODES
 from keras_optx.rules import (

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 
 OnBatch = Callable[[Any], np.ndarray]  # The gradient, followed by the loss.
 Shares = Callable[["Examples", Sequence[np.ndarray]], np.ndarray]

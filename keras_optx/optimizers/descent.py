@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_optx.backends import Variable
+from keras_optx.interface import Variable
 from keras_optx.optimizers import objective
 from keras_optx.optimizers.line_search import Trial, meets_conditions, strong_wolfe
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.engine.roster import as_list, checked_variables
-from keras_optx.optimizer import Optimizer
+from keras_optx.interface import Tensor, Variable, backend
 from keras_optx.optimizers import objective
 from keras_optx.optimizers.descent import Path
 from keras_optx.optimizers.progress import Progress

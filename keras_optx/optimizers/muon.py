@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.optimizers.matrices import View, bounded, has_inputs_as_rows, is_excluded, view_of
 from keras_optx.optimizers.orthogonal import MOST_POLAR_STEPS, orthogonalized, polar_express
 from keras_optx.optimizers.terms import corrections, debiased, update_moments

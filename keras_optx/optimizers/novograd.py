@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.optimizers.terms import DECAY_MODES, MOMENTUM_MODES, largest_velocity, with_decay, with_momentum
 from keras_optx.rules import (
     Choice,

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import Rows, Tensor, Variable, backend, keras_internals
+from keras_optx.interface import Rows, Tensor, Variable, backend, keras_internals
 from keras_optx.optimizers import batches
 from keras_optx.settings.hyperparameters import check_integer
 from keras_optx.settings.selection import path_of

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.optimizers.terms import corrections, debiased
 from keras_optx.rules import (
     Choice,

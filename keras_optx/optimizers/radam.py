@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import keras
 
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.optimizers.shared import Shared
 from keras_optx.optimizers.terms import corrections, largest_velocity, over_root, root, toward, update_moments
 from keras_optx.rules import Choice, Epsilon, Flag, Hyperparameters, Number, Slot, Slots, Value, sqrt, where

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 import keras
 
 from keras_optx import stacks
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
 from keras_optx.optimizers import matrices
 from keras_optx.optimizers.matrices import LEFT, RIGHT, Side
 from keras_optx.optimizers.shared import Shared

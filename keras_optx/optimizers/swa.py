@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
+from keras_optx.base.wrapper import Wrapper
 from keras_optx.rules import Hyperparameters, Integer, Slot, Slots, Value, every, floor, where
-from keras_optx.wrapper import Wrapper
 
 
 @keras.saving.register_keras_serializable("keras_optx")

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx import system
-from keras_optx.backends import Remote, Variable, backend
+from keras_optx.interface import Remote, Variable, backend, system
 from keras_optx.state import blocks
 
 _HEADER = "header.json"

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from keras.backend import standardize_dtype
 
-from keras_optx.backends import Variable
+from keras_optx.interface import Variable
 from keras_optx.ir.codes import SCALES
 from keras_optx.ir.slots import COUNT, SlotSpec
 from keras_optx.settings.hyperparameters import as_float

@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import keras_internals
 from keras_optx.engine.stepper import Stepper
+from keras_optx.interface import keras_internals
 from keras_optx.saving import lora
 from keras_optx.saving.state import StateIO
 from keras_optx.saving.waiting import SavedWrapper

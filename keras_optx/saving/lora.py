@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_optx.backends import Variable, backend
+from keras_optx.interface import Variable, backend
 from keras_optx.state import blocks
 
 _FACTORS = {(f"lora_{weight}_a", f"lora_{weight}_b") for weight in ("kernel", "embeddings")}

@@ -9,7 +9,7 @@ import enum
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from keras_optx.backends import Variable, backend
+from keras_optx.interface import Variable, backend
 from keras_optx.saving import checks
 from keras_optx.saving.checks import State
 from keras_optx.saving.records import Record

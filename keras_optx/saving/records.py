@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import Variable, backend
 from keras_optx.engine.engine import Engine
+from keras_optx.interface import Variable, backend
 from keras_optx.ir.codes import SCALES
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import roles

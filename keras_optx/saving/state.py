@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import Variable, backend, keras_internals
 from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive
+from keras_optx.interface import Variable, backend, keras_internals
 from keras_optx.saving import assigned, checks, comparison, lora, records
 from keras_optx.saving.checks import FORMAT_VERSION, State
 from keras_optx.saving.matching import Loading, Match, OnMismatch

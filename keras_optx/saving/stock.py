@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import backend, keras_internals
 from keras_optx.engine import Engine
+from keras_optx.interface import backend, keras_internals
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.saving import checks
 from keras_optx.saving.state import State, StateIO

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import Variable, backend
 from keras_optx.engine.engine import Engine
+from keras_optx.interface import Variable, backend
 from keras_optx.saving import checks, records
 from keras_optx.saving.checks import State
 from keras_optx.saving.matching import Loading

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import backend, keras_internals
 from keras_optx.engine import Engine
+from keras_optx.interface import backend, keras_internals
 from keras_optx.saving import checks, loaders, stock
 from keras_optx.saving.matching import Loading, OnMismatch
 from keras_optx.saving.records import map_arrays

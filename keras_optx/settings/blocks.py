@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import keras_internals
+from keras_optx.interface import keras_internals
 from keras_optx.settings.roles import DEPTHWISE_LAYERS, LINEAR_LAYERS, is_a_norm
 
 _MAPS = (*LINEAR_LAYERS, *DEPTHWISE_LAYERS)

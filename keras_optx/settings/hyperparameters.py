@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import keras
 import numpy as np
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 
 REQUIRED: Any = inspect.Parameter.empty
 _FLOAT32 = np.finfo(np.float32)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import layers
 
-from keras_optx.backends import Variable, backend, keras_internals
+from keras_optx.interface import Variable, backend, keras_internals
 from keras_optx.ir.matrices import squarest_split
 
 KINDS = ("embedding", "matrix", "head", "bias", "norm", "other")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_optx.backends import Variable, backend
+from keras_optx.interface import Variable, backend
 from keras_optx.settings import roles
 from keras_optx.settings.roles import ByRole, Role
 from keras_optx.settings.roles import path_of as path_of

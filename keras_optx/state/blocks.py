@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import Remote, Variable, backend
+from keras_optx.interface import Remote, Variable, backend
 
 _leaves_out_remote = contextvars.ContextVar("leaves_out_remote", default=False)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 
 Copies = Mapping[tuple[Any, str], Tensor]  # By module and name.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.ir.slots import Holds, SlotSpec
 from keras_optx.lowering import coding
 from keras_optx.state import blocks

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from keras_optx.backends import Tensor, backend, keras_internals
+from keras_optx.interface import Tensor, backend, keras_internals
 from keras_optx.ir.slots import SlotSpec, Start
 
 

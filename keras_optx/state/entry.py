@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_optx.backends import Remote, Variable, backend
+from keras_optx.interface import Remote, Variable, backend
 from keras_optx.ir import codes
 from keras_optx.ir.program import DTYPES, HALF_DTYPES
 from keras_optx.ir.slots import WEIGHT, SlotSpec, arithmetic_dtype

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import Remote, Tensor, Variable, backend, keras_internals
+from keras_optx.interface import Remote, Tensor, Variable, backend, keras_internals
 from keras_optx.ir.codes import tensor_dtype
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.state import blocks, conversion

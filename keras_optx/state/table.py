@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import Tensor, backend, keras_internals
+from keras_optx.interface import Tensor, backend, keras_internals
 
 
 class TableVariable(keras.Variable):

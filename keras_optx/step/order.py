@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 from keras_optx.ir.expression import Norm
 from keras_optx.step.pipeline import Pipeline
 

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.ir import tracer
 from keras_optx.ir.expression import Norm, Value
 from keras_optx.ir.slots import WEIGHT

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from keras_optx.backends import Copies, Tensor, Variable, backend
+from keras_optx.interface import Copies, Tensor, Variable, backend
 from keras_optx.lowering import Lowering, Target
 from keras_optx.state.entry import Entry
 from keras_optx.state.slots import ACCUMULATOR, TOUCHED, UPDATES

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.ir.expression import Complement, Norm
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.lowering import norms

@@ -7,7 +7,7 @@ are traced. A method that it leaves out passes its input on.
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from keras_optx.backends import Tensor
+from keras_optx.interface import Tensor
 from keras_optx.ir.expression import Value
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.step.rule import Hyperparameters, Slots

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.lowering import norms
 from keras_optx.state.entry import Entry
 from keras_optx.state.slots import NON_FINITE

@@ -47,7 +47,7 @@ class Adversaries(keras.Model):
         return self.judge(self.maker(x))
 
     def train_step(self, data):
-        from keras_optx.backends import backend
+        from keras_optx.interface import backend
 
         for part, optimizer in ((self.maker, self.of_maker), (self.judge, self.of_judge)):
             loss_fn = lambda: keras.ops.mean((self(data[0]) - data[1]) ** 2)  # noqa: E731

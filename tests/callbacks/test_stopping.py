@@ -16,8 +16,8 @@ from forks import Process
 from helpers import ON_WINDOWS, TESTS, assert_same_bits, needs_processes
 from runs import files, plain
 
-from keras_optx import system
 from keras_optx.callbacks import Checkpoint
+from keras_optx.interface import system
 
 
 def _steps(model):

@@ -17,7 +17,7 @@ import tensorflow as tf
 from local_cluster import LocalCluster
 
 import keras_optx as ox
-from keras_optx.backends import Remote
+from keras_optx.interface import Remote
 
 FOLDER = Path(sys.argv[2])
 

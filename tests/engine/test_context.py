@@ -10,7 +10,7 @@ import pytest
 from helpers import BACKEND, assert_close, assert_same_bits, fit, small_data, small_model, snapshot, updates_of
 
 import keras_optx as ox
-from keras_optx.optimizer import parts_of
+from keras_optx.base.optimizer import parts_of
 
 
 def _compiled(optimizer):

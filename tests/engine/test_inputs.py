@@ -9,7 +9,7 @@ import pytest
 from helpers import BACKEND, apply, assert_close, assert_same_bits, has_twin, snapshot, tensor, variable
 
 import keras_optx as ox
-from keras_optx.catalogue import BY_NAME
+from keras_optx.functions.catalogue import BY_NAME
 
 TWINS = [cls for cls in BY_NAME.values() if has_twin(cls.__name__)]
 

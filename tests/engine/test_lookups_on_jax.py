@@ -9,7 +9,7 @@ from helpers import BACKEND, assert_close, snapshot
 from keras import layers, ops
 
 import keras_optx as ox
-from keras_optx.backends import Rows, backend
+from keras_optx.interface import Rows, backend
 
 pytestmark = pytest.mark.only("jax")
 if BACKEND == "jax":

@@ -292,7 +292,7 @@ def test_so_is_what_comes_later_or_from_outside(monkeypatch):
         model.optimizer.accumulate([keras.ops.ones(8)], [model.twice.bias])
     with policy("mixed_float16"), pytest.raises(ValueError, match="loss scaling"):
         Tangled().compile(ox.Adam(release_gradients=True))
-    monkeypatch.setattr(ox.backends.backend.placement, "has_other_processes", lambda: True)
+    monkeypatch.setattr(ox.interface.backend.placement, "has_other_processes", lambda: True)
     with pytest.raises(ValueError, match="replicas.*shard_state"):
         model.train_on_batch(IDS, TARGETS)
     assert_same_bits(snapshot(model.weights), before)

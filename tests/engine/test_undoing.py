@@ -8,8 +8,8 @@ import pytest
 from helpers import BACKEND, KERAS_VERSION, assert_close, assert_same_bits, small_data, snapshot
 
 import keras_optx as ox
-from keras_optx.backends import backend
 from keras_optx.callbacks import Rollback
+from keras_optx.interface import backend
 
 needs_several_steps = pytest.mark.skipif(
     BACKEND == "torch" and KERAS_VERSION < (3, 16), reason="This Keras takes one step at a time on PyTorch."

@@ -19,7 +19,7 @@ from helpers import ON_GPU, Sparse, apply, assert_close, assert_same_bits, no_wa
 
 import keras_optx as ox
 from keras_optx import lowering as lowerings
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 from keras_optx.ir.program import Node, Program
 from keras_optx.lowering.job import Job, Visit
 from keras_optx.native import kernels, nvrtc, verdict

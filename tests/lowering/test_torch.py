@@ -109,7 +109,7 @@ def test_a_steady_step_launches_few_small_operations_and_copies_no_constant(argu
     variables, optimizer, launched = [variable([1, 2]) for _ in range(3)], ox.AdamW(**arguments), []
     gradients = [keras.ops.ones(2)] * 3
     optimizer.apply(gradients, variables)
-    monkeypatch.setattr(type(ox.backends.backend), "constant", None)
+    monkeypatch.setattr(type(ox.interface.backend), "constant", None)
     with Noting():
         optimizer.apply(gradients, variables)
     assert 0 < len(launched) <= most, launched

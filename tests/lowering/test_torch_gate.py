@@ -90,7 +90,7 @@ def test_a_gradient_that_is_another_variable_of_the_step_is_read_as_it_was(name,
     for copies in (False, True):
         a, b, table = variable(np.ones((2, 2))), variable(np.zeros((2, 2))), variable(np.zeros((3, 2)))
         source = a.value.detach().clone() if copies else a.value.detach()
-        rows = ox.backends.backend.rows.as_gradient(keras.ops.array([2, 0], "int64"), source, (3, 2))
+        rows = ox.interface.backend.rows.as_gradient(keras.ops.array([2, 0], "int64"), source, (3, 2))
         getattr(ox, name)(0.5).apply([tensor(np.full((2, 2), 4), a), source, rows], [a, b, table])
         results.append([a, b, table])
     assert_close(results[0], snapshot(results[1]))

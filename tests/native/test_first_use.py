@@ -8,8 +8,9 @@ from forks import TRAIN, on_two_processes, run_python
 from helpers import ON_CUDA, apply, fit, needs_processes, no_warning, recorded_jobs, small_model, variable
 
 import keras_optx as ox
-from keras_optx import lowering, system
+from keras_optx import lowering
 from keras_optx.commands import check
+from keras_optx.interface import system
 from keras_optx.ir.codes import CODES
 from keras_optx.ir.program import HALF_DTYPES
 from keras_optx.lowering import Visit
@@ -70,8 +71,8 @@ def test_after_a_crash_training_goes_on_and_loads_no_native_code(untried, monkey
 @pytest.mark.exhaustive
 def test_once_it_has_passed_in_a_real_child_the_step_is_native_and_silent():
     code = """
-    import sys, keras, keras_optx.system
-    keras_optx.system.is_tried = lambda: False
+    import sys, keras, keras_optx.interface.system
+    keras_optx.interface.system.is_tried = lambda: False
     sys.modules[keras.config.backend()].__version__ += sys.argv[1]
     sys.stderr = sys.stdout
     """

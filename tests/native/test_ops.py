@@ -8,7 +8,7 @@ import pytest
 from forks import Process
 from helpers import WITH_ZIG
 
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 from keras_optx.ir import expression, tracer
 from keras_optx.ir.program import Program
 from keras_optx.ir.slots import WEIGHT, SlotSpec

@@ -10,8 +10,8 @@ from helpers import BACKEND, ON_GPU, apply, no_warning, small_model, snapshot, v
 
 import keras_optx as ox
 from keras_optx import stacks
-from keras_optx.backends import backend
-from keras_optx.backends.linalg import LinearAlgebra
+from keras_optx.interface import backend
+from keras_optx.interface.linalg import LinearAlgebra
 from keras_optx.lowering import rounding
 
 

@@ -12,7 +12,7 @@ from helpers import BACKEND, apply, assert_close, assert_same_bits, fit, has_twi
 from reference import Reference
 
 import keras_optx as ox
-from keras_optx.catalogue import BY_NAME
+from keras_optx.functions.catalogue import BY_NAME
 
 
 @pytest.mark.once

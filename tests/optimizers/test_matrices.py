@@ -19,7 +19,7 @@ from helpers import (
 
 import keras_optx as ox
 from keras_optx import rules
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 from keras_optx.lowering import buckets
 
 MAKERS = {

@@ -7,7 +7,7 @@ from helpers import OWN_LOWERING, apply, assert_same_bits, fit, no_warning, poli
 
 import keras_optx as ox
 from keras_optx import stacks
-from keras_optx.backends import backend
+from keras_optx.interface import backend
 
 
 def _tagger():

@@ -20,8 +20,8 @@ from helpers import (
 )
 
 import keras_optx as ox
-from keras_optx.backends import keras_internals
-from keras_optx.backends.private import PrivateParts
+from keras_optx.interface import keras_internals
+from keras_optx.interface.private import PrivateParts
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from helpers import (
 )
 
 import keras_optx as ox
-from keras_optx.catalogue import BY_NAME
+from keras_optx.functions.catalogue import BY_NAME
 
 on_tensorflow = pytest.mark.only("tensorflow")
 

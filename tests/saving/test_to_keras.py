@@ -24,7 +24,7 @@ from test_saving import Unnamed
 from test_script_and_file import with_several
 
 import keras_optx as ox
-from keras_optx.catalogue import BY_NAME
+from keras_optx.functions.catalogue import BY_NAME
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Skipping|afresh)")
 

@@ -9,7 +9,7 @@ from helpers import BACKEND, apply, assert_close, assert_same_bits, policy, smal
 
 import keras_optx as ox
 from keras_optx import guards
-from keras_optx.catalogue import BY_NAME
+from keras_optx.functions.catalogue import BY_NAME
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(has no effect|Gradients do not exist|lazy)")
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends import Rows, Tensor, backend
 from keras_optx.distribute.tables.client import Servers
 from keras_optx.frameworks.tensorflow import replicas
+from keras_optx.interface import Rows, Tensor, backend
 from keras_optx.lowering import Job, Lowering, Runner, Target, norms
 
 

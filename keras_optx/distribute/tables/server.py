@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_optx import lowering
-from keras_optx.backends import Rows, backend
 from keras_optx.distribute.tables import wire
+from keras_optx.interface import Rows, backend
 from keras_optx.ir.program import Program
 from keras_optx.lowering import Job, Target, Visit
 

@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends import Remote, backend
 from keras_optx.distribute.tables.client import Servers
 from keras_optx.distribute.tables.lowering import RemoteLowering, in_python
 from keras_optx.frameworks.tensorflow import replicas
+from keras_optx.interface import Remote, backend
 
 
 class RemoteVariable(keras.Variable, Remote):

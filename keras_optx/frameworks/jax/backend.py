@@ -12,15 +12,15 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.sparse import BCOO
 
-from keras_optx.backends import keras_internals, stateless
-from keras_optx.backends.base import Backend, functions_of
-from keras_optx.backends.linalg import LinearAlgebra
-from keras_optx.backends.sparse import RowOperations
-from keras_optx.backends.tracing import Tracing
-from keras_optx.backends.trainer import Tables, Trainer
-from keras_optx.backends.types import Function, Rows, StepFunction, Tensor, Variable
 from keras_optx.frameworks.jax import internals, lookups, steps
 from keras_optx.frameworks.jax.placement import JaxPlacement
+from keras_optx.interface import keras_internals, stateless
+from keras_optx.interface.base import Backend, functions_of
+from keras_optx.interface.linalg import LinearAlgebra
+from keras_optx.interface.sparse import RowOperations
+from keras_optx.interface.tracing import Tracing
+from keras_optx.interface.trainer import Tables, Trainer
+from keras_optx.interface.types import Function, Rows, StepFunction, Tensor, Variable
 
 
 class JaxBackend(Backend):

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import jax
 
-from keras_optx.backends.private import PrivateParts
-from keras_optx.backends.types import Tensor
+from keras_optx.interface.private import PrivateParts
+from keras_optx.interface.types import Tensor
 
 _OF_PRIMITIVES = {
     "Primitive": "jax.extend.core:Primitive",

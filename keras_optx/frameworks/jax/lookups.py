@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from keras_optx.backends.sparse import Lookups
-from keras_optx.backends.types import Rows, Tensor, Variable
 from keras_optx.frameworks.jax import internals
+from keras_optx.interface.sparse import Lookups
+from keras_optx.interface.types import Rows, Tensor, Variable
 
 # By the id of an array, for as long as that lives.
 _notes: dict[int, tuple[Rows, ...]] = {}

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from keras_optx.backends import Tensor, Variable, backend, stateless
-from keras_optx.backends.types import StepFunction
 from keras_optx.frameworks.jax import internals, steps
+from keras_optx.interface import Tensor, Variable, backend, stateless
+from keras_optx.interface.types import StepFunction
 from keras_optx.lowering.job import Job, Runner, Target, values_of
 from keras_optx.lowering.native import NativeHost
 from keras_optx.lowering.portable import PortableLowering

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.placement import Placement
-from keras_optx.backends.types import Variable
+from keras_optx.interface import keras_internals
+from keras_optx.interface.placement import Placement
+from keras_optx.interface.types import Variable
 
 
 class JaxPlacement(Placement):

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.stateless import PureStep, assign
-from keras_optx.backends.types import Rows, StepFunction, Tensor, Variable, padding_for
+from keras_optx.interface import keras_internals
+from keras_optx.interface.stateless import PureStep, assign
+from keras_optx.interface.types import Rows, StepFunction, Tensor, Variable, padding_for
 
 _WORTH_DONATING = 1 << 14  # Elements.
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from keras_optx.backends import keras_internals
 from keras_optx.engine.undoing import Carry
 from keras_optx.frameworks.undoing import StatelessUndoing
+from keras_optx.interface import keras_internals
 
 
 class JaxUndoing(StatelessUndoing):

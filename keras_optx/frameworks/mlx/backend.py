@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from keras_optx.backends.base import Backend
-from keras_optx.backends.stateless import FunctionalGradients
-from keras_optx.backends.tracing import Tracing
-from keras_optx.backends.types import Tensor
+from keras_optx.interface.base import Backend
+from keras_optx.interface.stateless import FunctionalGradients
+from keras_optx.interface.tracing import Tracing
+from keras_optx.interface.types import Tensor
 
 
 class MlxBackend(Backend):

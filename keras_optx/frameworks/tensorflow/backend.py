@@ -11,15 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends.base import Backend
-from keras_optx.backends.linalg import DROPPED_BITS, LinearAlgebra
-from keras_optx.backends.overriding import overriding
-from keras_optx.backends.tracing import Tracing
-from keras_optx.backends.trainer import Trainer
-from keras_optx.backends.types import Function, StepFunction, Tensor, Variable
 from keras_optx.frameworks.tensorflow import graphs, internals
 from keras_optx.frameworks.tensorflow.gradients import DTYPES, TensorFlowGradients, TensorFlowRows
 from keras_optx.frameworks.tensorflow.placement import TensorFlowPlacement, inner
+from keras_optx.interface.base import Backend
+from keras_optx.interface.linalg import DROPPED_BITS, LinearAlgebra
+from keras_optx.interface.overriding import overriding
+from keras_optx.interface.tracing import Tracing
+from keras_optx.interface.trainer import Trainer
+from keras_optx.interface.types import Function, StepFunction, Tensor, Variable
 
 
 class TensorFlowBackend(Backend):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends import backend
 from keras_optx.engine.engine import Engine
 from keras_optx.frameworks.tensorflow import internals, packs
+from keras_optx.interface import backend
 from keras_optx.saving import checks, records
 from keras_optx.saving.matching import Loading, OnMismatch
 from keras_optx.saving.state import StateIO

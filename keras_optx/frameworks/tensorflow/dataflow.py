@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends import Variable, backend
+from keras_optx.interface import Variable, backend
 from keras_optx.lowering.job import values_of
 from keras_optx.lowering.turns import Turn, in_order
 

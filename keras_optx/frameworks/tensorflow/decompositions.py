@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from keras_optx import lowering
-from keras_optx.backends import Tensor, backend
 from keras_optx.frameworks.tensorflow import xla
+from keras_optx.interface import Tensor, backend
 from keras_optx.native.cache import Library
 from keras_optx.native.toolchain import Compiler, NativeUnavailableError, find_compiler, read
 

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends.base import Backend
-from keras_optx.backends.gradients import Gradients
-from keras_optx.backends.sparse import RowOperations
-from keras_optx.backends.types import Rows, Tensor, Variable
 from keras_optx.frameworks.tensorflow import internals
 from keras_optx.frameworks.tensorflow.placement import inner
+from keras_optx.interface.base import Backend
+from keras_optx.interface.gradients import Gradients
+from keras_optx.interface.sparse import RowOperations
+from keras_optx.interface.types import Rows, Tensor, Variable
 
 DTYPES = {dtype.name: dtype for dtype in (tf.float32, tf.float64, tf.float16, tf.bfloat16)}
 

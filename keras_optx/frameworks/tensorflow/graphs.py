@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends.types import Rows, StepFunction, Tensor, padding_for
 from keras_optx.frameworks.tensorflow import internals
+from keras_optx.interface.types import Rows, StepFunction, Tensor, padding_for
 
 # By then, eager operations have cost about what tracing does.
 EAGER_CALLS = 20

@@ -11,8 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx import system
-from keras_optx.backends.private import PrivateParts
+from keras_optx.interface import system
+from keras_optx.interface.private import PrivateParts
 
 _PYTHON = "tensorflow.python"
 FOR_XLA = PrivateParts("XLA", is_deterministic=f"{_PYTHON}.framework.config:is_op_determinism_enabled")

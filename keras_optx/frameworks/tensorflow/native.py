@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_optx.backends import Rows, Tensor, Variable, backend
-from keras_optx.backends.types import StepFunction
 from keras_optx.frameworks.tensorflow import cluster, dataflow, graphs, internals, op_library, packs, replicas, xla
+from keras_optx.interface import Rows, Tensor, Variable, backend
+from keras_optx.interface.types import StepFunction
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit, values_of
 from keras_optx.lowering.native import NativeHost, NativeLowering
 from keras_optx.lowering.turns import Turn

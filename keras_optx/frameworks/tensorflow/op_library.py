@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_optx import system
 from keras_optx.frameworks.tensorflow import internals
+from keras_optx.interface import system
 from keras_optx.native import host_library
 from keras_optx.native.cache import Library
 from keras_optx.native.kernels import Registry

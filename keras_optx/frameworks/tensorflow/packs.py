@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends.types import Variable
 from keras_optx.frameworks.tensorflow.internals import FOR_PACKS
+from keras_optx.interface.types import Variable
 
 _by_handle: "weakref.WeakValueDictionary[int, Pack]" = weakref.WeakValueDictionary()
 _KEPT_ON = "_keras_optx_packs"

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_optx.backends.placement import Placement
-from keras_optx.backends.types import Copies, Remote, Rows, Tensor, Variable
 from keras_optx.frameworks.tensorflow import replicas
+from keras_optx.interface.placement import Placement
+from keras_optx.interface.types import Copies, Remote, Rows, Tensor, Variable
 
 
 def inner(variable: Variable) -> tf.Variable:

@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends.types import Copies, Rows
 from keras_optx.frameworks.tensorflow import internals
+from keras_optx.interface.types import Copies, Rows
 
 _SUPPORTED = (
     tf.distribute.OneDeviceStrategy,

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.backends.overriding import overriding
 from keras_optx.engine import undoing
 from keras_optx.engine.undoing import Carry, Reading, Terms, Window
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
+from keras_optx.interface.overriding import overriding
 
 _ONLY_READING = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_optx.backends import Rows, Tensor
 from keras_optx.frameworks.tensorflow import dataflow, internals
+from keras_optx.interface import Rows, Tensor
 from keras_optx.lowering.job import Target
 from keras_optx.lowering.xla_native import CustomCall, XlaLowering
 from keras_optx.native import host_library, xla_library

@@ -9,16 +9,16 @@ import keras
 import numpy as np
 import torch
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.base import Backend, functions_of
-from keras_optx.backends.tracing import Tracing
-from keras_optx.backends.trainer import Tables, Trainer
-from keras_optx.backends.types import Function, Tensor, Variable
 from keras_optx.frameworks.torch import ddp, lookups, parallel
 from keras_optx.frameworks.torch.gradients import TorchGradients, TorchRows
 from keras_optx.frameworks.torch.linalg import TorchLinearAlgebra
 from keras_optx.frameworks.torch.modules import TorchModules
 from keras_optx.frameworks.torch.placement import TorchPlacement
+from keras_optx.interface import keras_internals
+from keras_optx.interface.base import Backend, functions_of
+from keras_optx.interface.tracing import Tracing
+from keras_optx.interface.trainer import Tables, Trainer
+from keras_optx.interface.types import Function, Tensor, Variable
 
 _MOST_LITERALS = 4096
 

@@ -12,9 +12,9 @@ import keras
 import torch
 import torch.distributed
 
-from keras_optx.backends.types import Rows, Tensor
 from keras_optx.frameworks.torch import lookups
 from keras_optx.frameworks.torch.parallel import from_all
+from keras_optx.interface.types import Rows, Tensor
 
 PRIVATE_PARTS = (
     "_check_reducer_finalized",

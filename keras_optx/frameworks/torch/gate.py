@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from keras_optx.backends import Tensor, Variable, keras_internals
 from keras_optx.frameworks.torch import memory
+from keras_optx.interface import Tensor, Variable, keras_internals
 from keras_optx.ir.codes import tensor_dtype
 from keras_optx.lowering.job import Job
 

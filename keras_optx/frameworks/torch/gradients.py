@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import torch
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.gradients import Gradients
-from keras_optx.backends.sparse import RowOperations
-from keras_optx.backends.types import Rows, Tensor, Variable
 from keras_optx.frameworks.torch import lookups, memory
 from keras_optx.frameworks.torch.handover import Handover
+from keras_optx.interface import keras_internals
+from keras_optx.interface.gradients import Gradients
+from keras_optx.interface.sparse import RowOperations
+from keras_optx.interface.types import Rows, Tensor, Variable
 
 _FORM = operator.attrgetter("shape", "dtype", "layout")
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch.autograd.graph import Node
 
-from keras_optx.backends import Tensor, Variable, keras_internals
+from keras_optx.interface import Tensor, Variable, keras_internals
 
 _WITHOUT_VALUES = (type(None), bool, int, str, torch.Size, torch.dtype, torch.device, torch.layout)
 _OUR_LOOKUP = "_LookupBackward"  # It is written in Python, but reads no variable.

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from keras_optx.backends import Tensor, Variable, backend, keras_internals
-from keras_optx.backends.private import PrivateParts
 from keras_optx.frameworks.torch import memory
 from keras_optx.frameworks.torch.operations import Operations
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
+from keras_optx.interface.private import PrivateParts
 from keras_optx.ir.program import NEVER, ROUNDINGS
 from keras_optx.lowering.job import Job, Runner, Target, Visit
 from keras_optx.lowering.portable import PortableLowering, evaluate_uniform, hoisted_values

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from keras_optx.backends.linalg import DROPPED_BITS, LinearAlgebra
-from keras_optx.backends.types import Tensor
+from keras_optx.interface.linalg import DROPPED_BITS, LinearAlgebra
+from keras_optx.interface.types import Tensor
 
 
 class TorchLinearAlgebra(LinearAlgebra):

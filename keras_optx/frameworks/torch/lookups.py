@@ -11,10 +11,10 @@ import keras
 import torch
 import torch.distributed
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.private import PrivateParts
-from keras_optx.backends.sparse import Lookups
-from keras_optx.backends.types import Rows, Tensor, Variable
+from keras_optx.interface import keras_internals
+from keras_optx.interface.private import PrivateParts
+from keras_optx.interface.sparse import Lookups
+from keras_optx.interface.types import Rows, Tensor, Variable
 
 _aten = torch.ops.aten
 _FACTS = ("shape", "dtype", "device", "layout", "ndim", "is_sparse", "is_cuda", "requires_grad", "grad_fn")

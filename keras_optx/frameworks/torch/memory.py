@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from keras_optx.backends.private import PrivateParts
-from keras_optx.backends.types import Rows, Tensor
+from keras_optx.interface.private import PrivateParts
+from keras_optx.interface.types import Rows, Tensor
 
 # Importing the package comes before any fork that it has to survive.
 IMPORTED_IN = os.getpid()

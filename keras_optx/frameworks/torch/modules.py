@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import torch
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.modules import Modules
-from keras_optx.backends.types import BackendPart, Tensor
+from keras_optx.interface import keras_internals
+from keras_optx.interface.modules import Modules
+from keras_optx.interface.types import BackendPart, Tensor
 
 _BATCH_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm)
 

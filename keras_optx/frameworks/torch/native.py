@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 
-from keras_optx import system
-from keras_optx.backends import Rows, Tensor, Variable, backend, keras_internals
 from keras_optx.frameworks.torch import memory, parallel
 from keras_optx.frameworks.torch.gate import Gate, lie_flat_on
 from keras_optx.frameworks.torch.in_place import InPlaceLowering
+from keras_optx.interface import Rows, Tensor, Variable, backend, keras_internals, system
 from keras_optx.ir.program import Program
 from keras_optx.lowering.job import Job, OrderedRows, Runner, Target, Visit
 from keras_optx.lowering.native import NativeHost, NativeLowering

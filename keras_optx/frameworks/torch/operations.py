@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from keras_optx.backends import Tensor, backend
+from keras_optx.interface import Tensor, backend
 from keras_optx.ir.program import Level, Program
 
 

@@ -10,7 +10,7 @@ import torch.distributed
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication as implicit_replication
 
-from keras_optx.backends.types import Tensor, Variable
+from keras_optx.interface.types import Tensor, Variable
 
 
 def from_all(x: Tensor, group: Any) -> list[Tensor]:

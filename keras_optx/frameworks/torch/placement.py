@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.placement import Placement
-from keras_optx.backends.types import BackendPart, Variable
 from keras_optx.frameworks.torch import ddp, parallel
+from keras_optx.interface import keras_internals
+from keras_optx.interface.placement import Placement
+from keras_optx.interface.types import BackendPart, Variable
 
 
 class TorchPlacement(BackendPart, Placement):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from keras_optx.backends import Tensor, Variable, backend
 from keras_optx.frameworks.torch import parallel
+from keras_optx.interface import Tensor, Variable, backend
 from keras_optx.lowering import norms
 from keras_optx.lowering.job import Job, Lowering, Runner, Target, Visit
 from keras_optx.lowering.portable import PortableJobs

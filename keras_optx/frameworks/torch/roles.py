@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import keras
 from torch import nn
 
-from keras_optx.backends import Variable, keras_internals
+from keras_optx.interface import Variable, keras_internals
 from keras_optx.settings import roles
 from keras_optx.settings.roles import Role
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_optx.backends import keras_internals
-from keras_optx.backends.types import Copies, Rows, Tensor, Variable
+from keras_optx.interface import keras_internals
+from keras_optx.interface.types import Copies, Rows, Tensor, Variable
 
 
 class Placement:

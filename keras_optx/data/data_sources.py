@@ -14,9 +14,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx import system
-from keras_optx.backends import backend, holdings, tf_graphs
-from keras_optx.backends.overriding import overriding
+from keras_optx.data import holdings, tf_graphs
+from keras_optx.interface import backend, system
+from keras_optx.interface.overriding import overriding
 
 _SEED_ALL = "Call `keras.utils.set_random_seed` before you create the data."
 

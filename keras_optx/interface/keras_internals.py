@@ -13,8 +13,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends.overriding import overriding
-from keras_optx.backends.private import PrivateParts, describe_absence
+from keras_optx.interface.overriding import overriding
+from keras_optx.interface.private import PrivateParts, describe_absence
 
 FOR_STEPS = PrivateParts(
     "its step",

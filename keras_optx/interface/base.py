@@ -7,14 +7,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends.gradients import Gradients
-from keras_optx.backends.linalg import LinearAlgebra
-from keras_optx.backends.modules import Modules
-from keras_optx.backends.placement import Placement
-from keras_optx.backends.sparse import NO_SPARSE_GRADIENTS, Lookups, RowOperations
-from keras_optx.backends.tracing import Tracing
-from keras_optx.backends.trainer import Trainer
-from keras_optx.backends.types import Remote, Tensor, Variable
+from keras_optx.interface.gradients import Gradients
+from keras_optx.interface.linalg import LinearAlgebra
+from keras_optx.interface.modules import Modules
+from keras_optx.interface.placement import Placement
+from keras_optx.interface.sparse import NO_SPARSE_GRADIENTS, Lookups, RowOperations
+from keras_optx.interface.tracing import Tracing
+from keras_optx.interface.trainer import Trainer
+from keras_optx.interface.types import Remote, Tensor, Variable
 from keras_optx.ir.program import OPERATIONS
 
 _CONDITIONS = ("less", "less_equal", "equal", "isfinite")

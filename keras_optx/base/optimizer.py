@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend, keras_internals
 from keras_optx.engine import Engine, averaging, health, loops, reports, summary
 from keras_optx.engine.breakdown import Breakdown
 from keras_optx.engine.exclusive import exclusive
@@ -15,6 +14,7 @@ from keras_optx.engine.release import Release
 from keras_optx.engine.roster import Exclusions, as_list, checked_variables
 from keras_optx.engine.stepper import Stepper
 from keras_optx.guards import MAX_GUARDS, Guard
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
 from keras_optx.ir.expression import Value
 from keras_optx.saving import configs, weight_files
 from keras_optx.saving.state import StateIO

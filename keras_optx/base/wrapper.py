@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import Variable
+from keras_optx.base.optimizer import Optimizer, parts_of
 from keras_optx.engine import reports
-from keras_optx.optimizer import Optimizer, parts_of
+from keras_optx.interface import Variable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 if TYPE_CHECKING:
-    from keras_optx.backends.base import Backend
+    from keras_optx.interface.base import Backend
 
 Tensor: TypeAlias = Any
 Variable: TypeAlias = Any  # A `keras.Variable` or, on TensorFlow, a `tf.Variable`.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_optx.backends import Variable, backend
-from keras_optx.optimizer import Optimizer
+from keras_optx.base.optimizer import Optimizer
+from keras_optx.interface import Variable, backend
 from keras_optx.optimizers.adam import AdamW
 from keras_optx.optimizers.muon import Muon
 from keras_optx.schedules import WholeRun

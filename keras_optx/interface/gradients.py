@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends.types import BackendPart, Rows, Tensor, Variable
+from keras_optx.interface.types import BackendPart, Rows, Tensor, Variable
 
 
 class Gradients(BackendPart):

@@ -9,10 +9,11 @@ from typing import Any
 import keras
 from keras.optimizers import Optimizer as Stock
 
-from keras_optx import catalogue, optimizers
-from keras_optx.backends import Remote, Variable, backend, keras_internals
+from keras_optx import optimizers
+from keras_optx.base.optimizer import Optimizer, parts_of
 from keras_optx.engine import Engine, reports
-from keras_optx.optimizer import Optimizer, parts_of
+from keras_optx.functions import catalogue
+from keras_optx.interface import Remote, Variable, backend, keras_internals
 from keras_optx.optimizers.lbfgs import LBFGS
 from keras_optx.saving import stock
 from keras_optx.settings import DEFAULT, Settings, given, hyperparameters

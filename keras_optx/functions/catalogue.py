@@ -9,10 +9,10 @@ from typing import Any
 import keras
 
 from keras_optx import optimizers
-from keras_optx.backends import backend, keras_internals
+from keras_optx.base.loss_scale import LossScaleOptimizer
+from keras_optx.base.optimizer import Optimizer, parts_of
 from keras_optx.engine.roster import Exclusions
-from keras_optx.loss_scale import LossScaleOptimizer
-from keras_optx.optimizer import Optimizer, parts_of
+from keras_optx.interface import backend, keras_internals
 from keras_optx.saving import stock
 from keras_optx.saving.matching import Loading
 from keras_optx.settings.selection import Selection

@@ -10,10 +10,10 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import backend
-from keras_optx.backends.data_sources import DataSource, source_of
-from keras_optx.backends.keras_internals import FOR_RESUMING
-from keras_optx.backends.overriding import overriding
+from keras_optx.data.data_sources import DataSource, source_of
+from keras_optx.interface import backend
+from keras_optx.interface.keras_internals import FOR_RESUMING
+from keras_optx.interface.overriding import overriding
 
 
 class Moment(enum.StrEnum):

@@ -12,8 +12,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends import backend, holdings, keras_internals
-from keras_optx.backends.overriding import overriding
+from keras_optx.data import holdings
+from keras_optx.interface import backend, keras_internals
+from keras_optx.interface.overriding import overriding
 from keras_optx.settings.hyperparameters import Constant, check_integer
 from keras_optx.state import blocks, buffers
 

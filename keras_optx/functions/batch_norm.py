@@ -11,8 +11,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_optx.backends import Tensor, backend, keras_internals
-from keras_optx.backends.overriding import overriding
+from keras_optx.interface import Tensor, backend, keras_internals
+from keras_optx.interface.overriding import overriding
 from keras_optx.settings import roles
 from keras_optx.state import blocks, buffers
 

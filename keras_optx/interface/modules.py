@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.backends.types import Tensor
+from keras_optx.interface.types import Tensor
 
 
 class Modules:

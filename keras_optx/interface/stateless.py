@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends.gradients import Gradients
-from keras_optx.backends.types import Tensor, Variable
+from keras_optx.interface.gradients import Gradients
+from keras_optx.interface.types import Tensor, Variable
 
 PureStep = Callable[..., list[Tensor]]  # From the variables' values, and the step's arguments, to their new values.
 

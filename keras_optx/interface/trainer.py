@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends.types import Variable
+from keras_optx.interface.types import Variable
 
 # The tables whose gradients have to be sent as rows, and those that gain from it. `None` without an optimizer of ours.
 Tables = tuple[list[Variable], list[Variable]] | None

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from keras_optx.backends.types import BackendPart, Rows, Tensor, Variable
+from keras_optx.interface.types import BackendPart, Rows, Tensor, Variable
 
 SPARSE_BACKENDS = ("tensorflow", "jax", "torch")
 NO_SPARSE_GRADIENTS = "only the tensorflow, jax and torch backends have sparse gradients"

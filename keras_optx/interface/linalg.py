@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from keras_optx import system
-from keras_optx.backends.types import BackendPart, Tensor
+from keras_optx.interface import system
+from keras_optx.interface.types import BackendPart, Tensor
 
 DROPPED_BITS = {"tf32": 13, "bf16": 16}
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from keras_optx.backends import keras_internals, stateless
-from keras_optx.backends.types import Function, StepFunction, Tensor, Variable
+from keras_optx.interface import keras_internals, stateless
+from keras_optx.interface.types import Function, StepFunction, Tensor, Variable
 
 
 class Tracing:

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import keras
 
-from keras_optx.backends import Tensor, Variable, backend
+from keras_optx.base.optimizer import Optimizer, entries_for, parts_of, parts_within, release_of
 from keras_optx.engine import Engine, health, loops, scaling
 from keras_optx.engine.roster import as_list
-from keras_optx.optimizer import Optimizer, entries_for, parts_of, parts_within, release_of
+from keras_optx.interface import Tensor, Variable, backend
 from keras_optx.saving import weight_files
 from keras_optx.settings import hyperparameters
 from keras_optx.step.plan import Action

@@ -1,0 +1,1 @@
+"""The base classes of our optimizers, which put Keras's interface on the engine."""

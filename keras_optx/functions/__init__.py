@@ -1,0 +1,1 @@
+"""The public functions that work on a whole model or optimizer."""
