@@ -157,11 +157,11 @@ def test_a_hyperparameter_without_a_default_must_be_given():
 
 @pytest.mark.once
 def test_our_rules_import_only_what_is_public():
-    of_lbfgs = ("lbfgs", "objective", "batches", "descent")  # It has no rule.
+    without_a_rule = ("lbfgs", "objective", "batches", "descent", "shared")
     imported = {
         (node.module, alias.name)
         for path in (ROOT / "keras_optx" / "optimizers").glob("*.py")
-        if path.stem not in of_lbfgs
+        if path.stem not in without_a_rule
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("keras_optx")
         for alias in node.names

@@ -193,7 +193,8 @@ class Stepper:
             backend.tracing.when(is_due, lambda: backend.placement.broadcast_variables(variables), variables)
 
     def _record(self, trace: object, plan: Plan) -> None:
-        if trace is backend and (model := self.engine.link.stepping_model()):
+        # A backend that cannot tell how long a trace lives gives its `tracing`. Keras's dies with its function.
+        if trace is backend.tracing and (model := self.engine.link.stepping_model()):
             trace = model.train_function or trace
         kinds = {(entry.group, variant.sparse) for entry, variant in plan.members}
         self.engine.traces.record(trace, kinds, frozenset(entry.index for entry, _ in plan.members))
