@@ -87,13 +87,13 @@ def tests_of(backend, every):
     checks = [
         rows,
         products,
-        pytest("the native step against stock Keras and the formulas", 4, CONFORMANCE, "-k", "native"),
+        pytest("the native step against stock Keras and the formulas", 2, CONFORMANCE, "-k", "native"),
         pytest("the portable step against the formulas", 1, CONFORMANCE, "-k", "portable"),
-        pytest("sparse rows, half precision, fit, guards and saving", 4, *FEATURES, "-k", "not portable"),
+        pytest("sparse rows, half precision, fit, guards and saving", 7, *FEATURES, "-k", "not portable"),
     ]
     if backend == "torch":
         lowerings = ["tests/lowering", "--ignore=tests/lowering/test_machine_code.py"]
-        checks.append(pytest("the native step against the CPU's, and hard cases", 3, *lowerings))
+        checks.append(pytest("the native step against the CPU's, and hard cases", 2, *lowerings))
     return checks
 
 
@@ -103,6 +103,7 @@ def sanitizers_of(backend):
         print("compute-sanitizer is not installed, so its checks are left out.")
     # Without the allocator's pool, a write past a tensor's end is a write past an allocation's.
     start = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "TF_GPU_ALLOCATOR=cuda_malloc", sanitizer, "--error-exitcode=1"]
+    start.append("--launch-timeout=120")  # On a busy machine, importing a framework outlasts its default.
     # It would also attach to the compilers that XLA starts, which ends the process.
     ours_alone = ["--kernel-name=kns=optx_", "--target-processes=application-only"]
     step = [*ours_alone, *python("-m", "keras_optx.commands.check", "gpu:0", "native-cuda")]

@@ -131,7 +131,7 @@ def test_minimize_gives_what_the_ordinary_step_does():
         loss_of(model).backward()  # What it leaves in `.grad` is no part of the next step.
         losses = [optimizer.minimize(functools.partial(loss_of, model, i), model.trainable_weights) for i in range(4)]
         assert ("inside the backward pass" in summary_of(optimizer)) == is_released
-        return [*everything(model, optimizer), np.array(losses)]
+        return [*everything(model, optimizer), np.array(list(map(float, losses)))]
 
     with no_warning("release_gradients"):
         assert_same_bits(run(True), run(False))
