@@ -217,7 +217,7 @@ def _holds_variables(value: Any) -> bool:
 
 
 def callbacks_by_key(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, keras.callbacks.Callback]:
-    """Each under the name of its class and its position among those of that class, so that others may come and go."""
+    """Keys each callback by its class and its position among that class's, so that others may come and go."""
     keyed: dict[str, keras.callbacks.Callback] = {}
     for callback in (callback for callback in callbacks if not isinstance(callback, _OF_ONE_PROCESS)):
         name = type(callback).__name__

@@ -18,7 +18,7 @@ def _as_json(state: Any) -> str:
 
 
 class Generators:
-    """Those of Python, NumPy and PyTorch, and those that a `DataLoader` was given."""
+    """The global random generators of Python, NumPy and PyTorch, and any that a `DataLoader` was given."""
 
     def __init__(self) -> None:
         self.of_loader: list[Any] = []
@@ -36,7 +36,7 @@ class Generators:
         return _as_json(np.random.get_state()) != _as_json(states["numpy"])
 
     def set(self, states: States, unless_drawn_from: bool = False) -> None:
-        """With `unless_drawn_from`, it leaves alone any generator that has been used since it was last set."""
+        """Sets the generators. With `unless_drawn_from`, any that was used since it was last set is left alone."""
         for name, now in self.states().items():
             # PyTorch's iterator draws a seed for any kind of data, and does so on the main thread.
             is_shared = unless_drawn_from and name != backend.name

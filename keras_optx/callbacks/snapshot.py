@@ -181,7 +181,7 @@ def _unlike_copies(variables: Sequence[Variable]) -> dict[int, list[Variable]]:
 
 
 def _assign_copies(variables: Sequence[Variable], saved: Mapping[int, Sequence[Any]]) -> None:
-    """With another number of replicas, each keeps the variable's one saved value."""
+    """Gives each replica its saved copy. If their number has changed, all keep the variable's one value."""
     for position, values in saved.items():
         if len(copies := backend.placement.copies(variables[position])) == len(values):
             _assign(copies, values)

@@ -27,8 +27,8 @@ class DataSource:
     is_read_by_a_thread = False
     changes_between_epochs = False  # In its `on_epoch_end`, which Keras calls even if the pass is not over.
 
-    def __init__(self, adapter: Any, data: Any) -> None:
-        self._adapter, self.data = adapter, data
+    def __init__(self, data: Any) -> None:
+        self.data = data
         self.generators: list[Any] = []  # PyTorch's generators of random numbers, which can be saved.
         self.left_over: collections.deque[Any] = collections.deque()  # Batches that Keras hands to the next epoch.
 
@@ -77,9 +77,9 @@ class _Generator(_PythonSource):
 
 
 class _PyDataset(_PythonSource):
-    def __init__(self, adapter: Any, data: Any) -> None:
-        super().__init__(adapter, data)
-        self._enqueuer = adapter.enqueuer
+    def __init__(self, data: Any, enqueuer: Any) -> None:
+        super().__init__(data)
+        self._enqueuer = enqueuer
         self.is_read_by_a_thread = backend.name == "tensorflow" or self._enqueuer is not None
         self.changes_between_epochs = type(data).on_epoch_end is not keras.utils.PyDataset.on_epoch_end
         if self._enqueuer is not None:
@@ -120,8 +120,8 @@ class _PyDataset(_PythonSource):
 class _DataLoader(_PythonSource):
     is_read_by_a_thread = backend.name == "tensorflow"
 
-    def __init__(self, adapter: Any, data: Any) -> None:
-        super().__init__(adapter, data)
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
         self._samplers = data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None)
         given = (getattr(owner, "generator", None) for owner in (data, *self._samplers))
         self.generators = list(dict.fromkeys(generator for generator in given if hasattr(generator, "initial_seed")))
@@ -164,14 +164,14 @@ class _TfDataset(DataSource):
 def source_of(adapter: Any) -> DataSource:
     match type(adapter).__name__:
         case "ArrayDataAdapter":
-            return DataSource(adapter, None)
+            return DataSource(None)
         case "GeneratorDataAdapter":
-            return _Generator(adapter, inspect.getclosurevars(adapter.generator).nonlocals.get("generator"))
+            return _Generator(inspect.getclosurevars(adapter.generator).nonlocals.get("generator"))
         case "PyDatasetAdapter":
-            return _PyDataset(adapter, adapter.py_dataset)
+            return _PyDataset(adapter.py_dataset, adapter.enqueuer)
         case "TorchDataLoaderAdapter":
-            return _DataLoader(adapter, adapter._dataloader)
+            return _DataLoader(adapter._dataloader)
         case "TFDatasetAdapter":
-            return _TfDataset(adapter, adapter._dataset)
+            return _TfDataset(adapter._dataset)
         case _:
-            return _PythonSource(adapter, getattr(adapter, "_dataset", adapter))
+            return _PythonSource(getattr(adapter, "_dataset", adapter))

@@ -17,7 +17,7 @@ from keras_optx.interface.overriding import overriding
 
 
 class Moment(enum.StrEnum):
-    """When data may draw random numbers after other code has run."""
+    """A point in an epoch at which the data may draw random numbers, after other code has run."""
 
     START = "start"  # After the callbacks have begun the epoch.
     FIRST_BATCH = "first batch"

@@ -19,7 +19,7 @@ _LARGEST_WINDOW = 1 << 22  # Elements. A window is made before a trace can tell 
 
 
 class NoUndoing(undoing.Undoing):
-    """For a backend whose `train_step` we do not know. It warns if a bad batch could leave anything behind."""
+    """Warns that bad batches are not undone, on a backend whose `train_step` we do not know."""
 
     def install(self, make_train_function: Callable[[], Any]) -> None:
         if undoing.statistics_of(self.model):
@@ -35,7 +35,7 @@ class NoUndoing(undoing.Undoing):
 
 
 class StatelessUndoing(undoing.Undoing):
-    """For a `train_step` that takes the state and returns it, as on JAX and MLX."""
+    """Undoes bad batches in a `train_step` that takes the state and returns it, as on JAX and MLX."""
 
     def __init__(self, model: keras.Model, terms: Terms) -> None:
         super().__init__(model, terms)

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class PrivateParts:
-    """Those that serve one purpose, as attributes. Each is given as `module:name`, and found on its first use.
+    """The private parts that serve one purpose. Each is given as `module:name`, and becomes an attribute on first use.
 
     Code that can do without them asks for their `absence`. Any other gets that as an error.
     """

@@ -12,7 +12,7 @@ from keras_optx.interface.types import Function, StepFunction, Tensor, Variable
 
 
 class Tracing:
-    """By default we compile nothing ourselves, but a stateless step may be part of what Keras compiles."""
+    """How a framework traces and branches. By default we compile nothing, but Keras may compile a stateless step."""
 
     def current_trace(self, tensors: Sequence[Tensor]) -> object | None:
         """An object that lives as long as the trace that `tensors` belong to, or `None` if they are eager."""

@@ -154,7 +154,7 @@ def _decoded(entry: dict[str, Any], archive: zipfile.ZipFile) -> Any:
 
 
 def loaded(nest: Any) -> Any:
-    """With its arrays in memory."""
+    """The saved value, with its arrays read into memory."""
     if isinstance(nest, dict):
         return {key: loaded(value) for key, value in nest.items()}
     if isinstance(nest, list | tuple):

@@ -95,7 +95,7 @@ def _setting_name(place: str, name: str) -> str:
 
 
 def _stored(slots: Iterable[SlotSpec], guard: str | None = None) -> dict[str, SlotSpec]:
-    """These are the names that saved state has."""
+    """A stage's slots under the names that saved state gives them."""
     stored = {}
     for slot in slots:
         name = f"{guard}_{slot.name}" if guard else slot.name

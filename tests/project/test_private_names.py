@@ -22,6 +22,7 @@ def _foreign_names(nodes):
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = [node for node in attributes if isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")]
     assigned = {node.attr for node in own if isinstance(node.ctx, ast.Store)} | called
+    read = {node.attr for node in attributes if isinstance(node.ctx, ast.Load)}
     in_f_strings = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
     strings = [node for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     paths = [
@@ -30,6 +31,7 @@ def _foreign_names(nodes):
     names = [
         *(node.attr for node in set(attributes) - set(own)),
         *({node.attr for node in own} - defined - assigned),
+        *({node.attr for node in own} - read),  # Only a base class reads these.
         *(defined - called - {node.attr for node in attributes}),  # Overrides.
         *(node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg),
         *paths,

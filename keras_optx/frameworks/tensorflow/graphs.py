@@ -26,7 +26,7 @@ def under_xla(step: StepFunction) -> StepFunction:
 
 
 def traced_once_repeated(step: StepFunction, on_cpu: bool) -> StepFunction:
-    """In an eager loop, one call of a graph takes a fraction of the time of the step's many small operations."""
+    """`step`, which becomes a graph once an eager loop has repeated it. That is faster than many small operations."""
     calls = itertools.count(1)
     traced: list[Any] = []
     executor = "SINGLE_THREADED_EXECUTOR" if on_cpu else ""  # Handing so little to other threads only adds waiting.

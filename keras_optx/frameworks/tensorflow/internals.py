@@ -139,7 +139,7 @@ def create_undistributed(next_creator: Any, **arguments: Any) -> tf.Variable:
 
 
 def take_deferred(trackable: Any) -> dict[str, Any]:
-    """Where a checkpoint holds the children that it has not restored. It will not do so later."""
+    """Takes the positions of the children that a checkpoint has put off restoring, so that it never does."""
     FOR_CHECKPOINTS.require()
     deferred = trackable._deferred_dependencies
     positions = {name: max(own, key=lambda position: position.restore_uid) for name, own in deferred.items() if own}

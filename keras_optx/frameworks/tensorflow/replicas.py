@@ -89,7 +89,7 @@ def shares(variable: tf.Variable) -> int:
 
 
 def _can_meet() -> bool:
-    """Under XLA on GPUs each replica is compiled apart, and takes its own step."""
+    """Whether the replicas can share one step. Under XLA on GPUs, each is compiled apart."""
     return not tf.__internal__.distribute.strategy_supports_no_merge_call()
 
 

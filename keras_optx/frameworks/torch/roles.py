@@ -45,6 +45,6 @@ def _read(module: nn.Module, name: str, variable: Variable) -> Role | None:
 
 
 def _last_with_parameters(module: nn.Module) -> nn.Module:
-    """Only a `Sequential` tells the order in which its parts run."""
+    """The module's last part that has parameters. Only a `Sequential` tells the order in which its parts run."""
     parts = [part for part in module if list(part.parameters())] if isinstance(module, nn.Sequential) else []
     return _last_with_parameters(parts[-1]) if parts else module
