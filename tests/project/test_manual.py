@@ -60,6 +60,6 @@ def test_the_samples_run_without_a_warning(page, tmp_path):
 @pytest.mark.once
 def test_no_sample_escapes_the_tests():
     text = "".join(PAGES.values())
-    assert set(re.findall(r"^```(\w+)", text, re.MULTILINE)) == {"python", "sh", "text", "dockerfile"}
+    assert set(re.findall(r"^```(\w+)", text, re.MULTILINE)) == {"python", "sh", "dockerfile"}
     named = {word for comment in re.findall("^<!-- on: (.*) -->$", text, re.MULTILINE) for word in comment.split()}
     assert named == {"tensorflow", "jax", "torch", "hub"}
