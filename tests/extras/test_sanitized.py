@@ -9,8 +9,8 @@ pytestmark = pytest.mark.only("torch")
 
 SAMPLE = [
     "optimizers/test_conformance.py::test_tensors_that_span_many_tasks_and_threads[native]",
-    "step/test_half.py::test_a_half_variable_and_its_compensation_follow_float32[native-Lamb-lazy-gradient_accumulation_steps]",
-    "step/test_half.py::test_the_random_bits_depend_on_the_seed_and_not_on_the_lowering",
+    "step/test_half.py::test_a_half_variable_and_its_compensation_follow_float32[native-small_tables-Lamb-lazy-gradient_accumulation_steps]",
+    "step/test_half.py::test_the_random_bits_depend_on_the_seed_and_not_on_the_lowering[large_tables]",
     "lowering/test_cuda.py::test_many_tensors_of_every_length_share_few_launches",
     "lowering/test_cuda.py::test_one_byte_slots_give_the_bits_that_the_cpu_does",
     "native/test_fuzz.py::test_programs",
