@@ -125,10 +125,8 @@ def _check_may_go_on_from_average(engine: Engine, due: Mapping[Entry, Aside]) ->
     keeper = _keeper(engine)
     if keeper is None or keeper.ends_at_average or engine.link.fit:
         return
-    with (
-        keras.StatelessScope(),
-        backend.tracing.eagerly(),
-    ):  # A new scope shows the values that the variables really hold.
+    # A new scope shows the values that the variables really hold.
+    with keras.StatelessScope(), backend.tracing.eagerly():
         entries = (entry for entry, aside in due.items() if aside.value is not None)
         if any(keras_internals.is_emptied(e.variable) or _shows_average(engine.store, e) for e in entries):
             raise RuntimeError(

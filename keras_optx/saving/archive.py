@@ -47,20 +47,20 @@ def is_plain(value: Any) -> bool:
 
 def write(path: Path, nest: Any) -> None:
     """The file appears whole or not at all, even if the power fails."""
-    aside = path.with_suffix(".partial")
-    try:
-        _write_zip(aside, nest)
-        system.replace_durably(aside, path)
-    finally:
-        aside.unlink(missing_ok=True)
+    _write_through(path.with_suffix(".partial"), path, nest)
 
 
 def try_writing(path: Path, nest: Any) -> None:
     """Raises what `write` would, and leaves no file."""
     aside = path.with_suffix(".partial")
+    _write_through(aside, aside, nest)
+
+
+def _write_through(aside: Path, path: Path, nest: Any) -> None:
+    """Writes the file at `aside` and renames it to `path`. Nothing is left at `aside`."""
     try:
         _write_zip(aside, nest)
-        system.replace_durably(aside, aside)
+        system.replace_durably(aside, path)
     finally:
         aside.unlink(missing_ok=True)
 
