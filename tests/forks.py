@@ -85,7 +85,7 @@ class Process:
 
     def finish(self):
         output, errors = self.communicate()
-        assert self.returncode == 0, errors
+        assert self.returncode == 0, f"Exit code {self.returncode}.\n{errors}"
         return output
 
 

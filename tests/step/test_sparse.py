@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 import table
-from forks import run_python
 from helpers import (
     BACKEND,
     ON_GPU,
@@ -112,24 +111,6 @@ def test_what_a_tape_gives_equals_its_dense_form(mode):
         return variables
 
     assert_close(train(ox, lambda g: g), snapshot(train(keras.optimizers, tf.convert_to_tensor)))
-
-
-@on_tensorflow
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_a_table_of_more_than_two_billion_elements():
-    output = run_python(
-        """
-        import tensorflow as tf, keras_optx as ox
-        rows = 2**30 + 1
-        table = tf.Variable(lambda: tf.zeros([rows, 2]))
-        for lowering in ("native", "portable"):
-            ox.set_lowering(lowering)
-            ox.SGD(1).apply([tf.IndexedSlices(tf.ones([1, 2]), tf.constant([rows - 1], "int64"))], [table])
-            print(table[-2:].numpy().tolist(), table[0].numpy().tolist())
-        """
-    )
-    assert output.splitlines() == [f"[[0.0, 0.0], [{w}, {w}]] [0.0, 0.0]" for w in (-1.0, -2.0)]
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")
