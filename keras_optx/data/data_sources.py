@@ -26,6 +26,7 @@ class DataSource:
 
     is_read_by_a_thread = False
     changes_between_epochs = False  # In its `on_epoch_end`, which Keras calls even if the pass is not over.
+    end_leaves_a_trace = False  # Whether reaching the end of a pass can change the next one.
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -147,6 +148,7 @@ class _DataLoader(_PythonSource):
 
 class _TfDataset(DataSource):
     is_read_by_a_thread = True
+    end_leaves_a_trace = True  # At its end, a `repeat` starts its input once more, which uses up a shuffle's seed.
 
     def fingerprint(self, is_end_known: bool) -> object | None:
         return 0 if tf_graphs.reading_leaves_no_trace(self.data) else None

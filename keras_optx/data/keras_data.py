@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import inspect
 import itertools
 import math
@@ -43,6 +44,9 @@ class Reader:
         self.source: DataSource = source_of(epochs.data_adapter)
         self.source.shield_workers(scope)
         scope.callback(self._let_go)
+        if self.source.end_leaves_a_trace and epochs.data_adapter.num_batches:
+            begin_pass = functools.partial(self._after_the_end, epochs._get_iterator)
+            scope.enter_context(overriding(epochs, _get_iterator=begin_pass))
         self.was_idle = False  # Whether the last call of the train function was one that had no batch to train on.
         self._is_within_pass = False
         self._last_read: list[Any] = []
@@ -57,6 +61,13 @@ class Reader:
         """Ends the data's workers with `fit`. Left to the garbage collector, each would stall it for seconds."""
         self._epochs._current_iterator = self._epochs._epoch_iterator = None
         del self._epochs, self._last_read, self.source
+
+    def _after_the_end(self, begin_pass: Callable[[], Any]) -> Any:
+        """Begins a pass once the last has reached its end. Keras leaves that to a race with a prefetching thread."""
+        epochs = self._epochs
+        if epochs._current_iterator is not None and epochs._steps_seen >= epochs.data_adapter.num_batches:
+            next(epochs._current_iterator, None)
+        return begin_pass()
 
     @property
     def batches_per_epoch(self) -> int | None:

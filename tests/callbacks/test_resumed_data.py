@@ -103,7 +103,6 @@ DATA = {
 TF_DATA = {
     "of unknown size": _of_unknown_size,
     "of another size in each epoch": lambda: _tensors().shuffle(24, seed=2).take(18).filter(_is_positive).batch(2),
-    "shuffled and repeated": lambda: _tensors().shuffle(24, seed=1).take(12).repeat(2).batch(4),
     "shuffled and cached": lambda: _tensors().shuffle(24, seed=1).cache().batch(4),
     "with noise": lambda: _tensors().batch(4).map(_noisy),
     "with a random layer": lambda: _tensors().batch(4).map(_with_layer(keras.layers.GaussianNoise(0.1, seed=0))),
@@ -145,6 +144,25 @@ def test_data_from_python(data, tmp_path):
 @pytest.mark.sampled(6)
 def test_a_dataset_of_tensorflow(dataset, tmp_path):
     _assert_resumes_data(tmp_path, lambda: {"x": dataset()})
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.exhaustive
+def test_a_repeated_shuffle_does_not_depend_on_how_far_a_thread_has_read(tmp_path):
+    """Stock Keras's order does, so the batches are compared between runs with a `Checkpoint`."""
+    import tensorflow as tf
+
+    def train(folder, *callbacks, prefetches):
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = prefetches
+        model = plain(0)
+        data = _tensors().shuffle(24, seed=1).take(12).repeat(2).batch(4).with_options(options)
+        runs.train(model, [Checkpoint(tmp_path / folder, 1), *callbacks], 4, x=data)
+        return runs.bits(model)
+
+    with pytest.raises(runs.Crash):
+        train("stopped", runs.crash_after(14), prefetches=True)
+    assert_same_bits(train("stopped", prefetches=True), train("straight", prefetches=False))
 
 
 @pytest.mark.exhaustive
