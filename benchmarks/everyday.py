@@ -95,7 +95,7 @@ def credit():
 
 
 def houses():
-    x, price = _table("modeldata", "ames", "Sale_Price")
+    x, price = _table("modeldata", "ames", "Sale_Price", ["Mas_Vnr_Type", "Misc_Feature"])
     return _regression(x, _scaled(np.log(price)), (128, 64), epochs=40)
 
 
