@@ -8,7 +8,7 @@ import keras
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.release import Release
 from keras_optx.engine.roster import as_list
-from keras_optx.interface import Tensor, Variable, backend
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
 from keras_optx.state import counters
 from keras_optx.state.table import unless_zeros
 
@@ -67,7 +67,7 @@ def stateless_apply(
         if (model := engine.link.stepping_model()) is None:  # The user's own loop may have zeroed the whole state.
             table = engine.store.table
             table.assign(unless_zeros(table.value, backend.constant(engine.table.values, table.dtype)))
-        elif type(model).train_step is keras.Model.train_step:
+        elif keras_internals.has_stock_train_step(model):
             gradients = list(map(backend.gradients.downhill, gradients))
         optimizer.apply(gradients, variables)
         return [variable.value for variable in variables], [counters.current_value(variable) for variable in own]

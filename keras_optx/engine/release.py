@@ -16,7 +16,6 @@ import keras
 from keras_optx.engine import averaging, gradients
 from keras_optx.engine.exclusive import exclusive, uninterrupted
 from keras_optx.engine.stepper import Gathered, Stepper
-from keras_optx.engine.undoing import has_stock_train_step
 from keras_optx.interface import Tensor, Variable, backend, keras_internals
 from keras_optx.interface.overriding import overriding
 from keras_optx.ir.slots import WEIGHT
@@ -81,7 +80,7 @@ class Release:
         """A scope for the model to train on one batch."""
         optimizer, scale_loss = model.optimizer, model.optimizer.scale_loss
         self.check((), is_scaled=isinstance(optimizer, keras.optimizers.LossScaleOptimizer))
-        if not has_stock_train_step(model) or (model.jit_compile and not model.run_eagerly):
+        if not keras_internals.has_stock_train_step(model) or (model.jit_compile and not model.run_eagerly):
             yield
             return
 
@@ -141,9 +140,8 @@ class Release:
         self._bytes_per_part = max(turns.BYTES_PER_PART, sum(self._sizes) // _MOST_PARTS)
         self._step = step = _Step()
         is_one_part = sum(self._sizes) <= self._bytes_per_part
-        puts_weights_back = any(
-            entry.is_listed for entry in engine.store.at_average
-        )  # The first part would put back all.
+        # If the weights hold their average, the first part would restore all of them during the backward pass.
+        puts_weights_back = any(entry.is_listed for entry in engine.store.at_average)
         take = None if is_one_part or puts_weights_back else functools.partial(self._take, step)
         with uninterrupted():
             try:

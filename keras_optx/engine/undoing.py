@@ -126,7 +126,7 @@ class Undoing(abc.ABC):
 
 def optimizers_of_step(model: keras.Model) -> list[keras.optimizers.Optimizer]:
     """A `train_step` of one's own, such as a GAN's, may use any optimizer that the model holds."""
-    if has_stock_train_step(model) or not Stepper.any_exists():
+    if keras_internals.has_stock_train_step(model) or not Stepper.any_exists():
         return [] if (compiled := getattr(model, "optimizer", None)) is None else [compiled]
     return keras_internals.optimizers_in(model)
 
@@ -165,10 +165,6 @@ def first_values(model: keras.Model) -> dict[int, Callable[[], Tensor]]:
         for name in ("moving_mean", "moving_variance")
         if (variable := getattr(norm, name)) is not None
     }
-
-
-def has_stock_train_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__func__", None) is keras.Model.train_step
 
 
 def _spoiled(before: Sequence[Tensor], after: Sequence[Tensor]) -> Iterator[Tensor]:

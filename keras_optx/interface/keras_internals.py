@@ -277,6 +277,11 @@ def with_longer_jax_state(model: keras.Model, more: int) -> AbstractContextManag
     return overriding(model, _get_state_sharding_spec=lambda: (*shardings(), *[None] * more))
 
 
+def has_stock_train_step(model: keras.Model) -> bool:
+    """Whether the model trains with Keras's own `train_step`, and not with one of its class or of the instance."""
+    return getattr(model.train_step, "__func__", None) is keras.Model.train_step
+
+
 def uses_nnx() -> bool:
     """Whether NNX is on. Keras then takes `train_step` from the model's class, and not from the model."""
     return getattr(keras.config, "is_nnx_enabled", bool)()

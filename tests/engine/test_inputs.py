@@ -252,7 +252,7 @@ def test_a_complex_variable_is_a_pair_of_reals(in_graph, lowering):
     assert optimizer.lowering == lowering
 
 
-def test_fit_goes_down_for_a_complex_variable():
+def _model_with_a_complex_variable():
     class Size(keras.Layer):
         def build(self, shape):
             self.z = self.add_weight((), lambda shape, dtype: keras.ops.array(np.complex64(3 + 2j)), "complex64")
@@ -262,6 +262,24 @@ def test_fit_goes_down_for_a_complex_variable():
 
     model = keras.Sequential([keras.Input((1,)), Size()])
     model.compile(ox.SGD(0.1), "mae")
+    return model
+
+
+def test_fit_goes_down_for_a_complex_variable():
+    model = _model_with_a_complex_variable()
+    model.fit(np.ones((1, 1)), np.zeros((1, 1)), verbose=0)
+    np.testing.assert_allclose(model.weights[0].numpy(), 2.4 + 1.6j, rtol=1e-6)
+
+
+@pytest.mark.only("jax")
+def test_a_train_step_of_the_instance_has_its_complex_gradient_applied_as_it_is():
+    def train_step(state, data):
+        weights, untrained, of_optimizer, of_metrics = state
+        weights, of_optimizer = model.optimizer.stateless_apply(of_optimizer, [2 * weights[0]], weights)
+        return {}, (weights, untrained, of_optimizer, of_metrics)
+
+    model = _model_with_a_complex_variable()
+    model.train_step = train_step
     model.fit(np.ones((1, 1)), np.zeros((1, 1)), verbose=0)
     np.testing.assert_allclose(model.weights[0].numpy(), 2.4 + 1.6j, rtol=1e-6)
 
