@@ -205,7 +205,7 @@ def _own_members(owner: Any) -> Mapping[Any, Any]:
             return {name: value for name, value in members.items() if archive.is_plain(value)}
         return members | {"__class__": type(owner)}
     public = {name: value for name, value in members.items() if not name.startswith("_")}
-    if backend.name != "torch":  # A traced step sees no later change of a Python value.
+    if backend.trainer.is_stateless or backend.trainer.keeps_its_trace:  # A traced step changes no Python value.
         return {name: value for name, value in public.items() if _holds_variables(value)}
     return {name: value for name, value in public.items() if not is_stock or _is_scalar(value) or name == "states"}
 

@@ -26,10 +26,9 @@ class Generators:
 
     def states(self) -> States:
         states = {"python": random.getstate(), "numpy": np.random.get_state()}
-        if backend.name == "torch":
-            states["torch"] = backend.trainer.random_state()
-        elif torch := sys.modules.get("torch"):  # A `DataLoader` serves any backend.
-            states["torch"] = [torch.get_rng_state().numpy()]
+        if torch := sys.modules.get("torch"):  # On any backend, since a `DataLoader` draws from it.
+            on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+            states["torch"] = [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
         return states | {"loader": [generator.get_state().numpy() for generator in self.of_loader]}
 
     def numpy_has_moved_from(self, states: States) -> bool:
@@ -53,11 +52,13 @@ class Generators:
             random.setstate((state[0], tuple(state[1]), state[2]))
         elif name == "numpy":
             np.random.set_state(state)
-        elif name == backend.name:
-            backend.trainer.set_random_state([np.array(own, np.uint8) for own in state])
+        elif name == "torch":
+            torch = sys.modules["torch"]
+            on_host, *on_gpus = (torch.from_numpy(np.array(own, np.uint8)) for own in state)
+            torch.set_rng_state(on_host)
+            torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
         else:
-            generators = self.of_loader if name == "loader" else [sys.modules["torch"].default_generator]
-            for generator, own in zip(generators, state, strict=False):
+            for generator, own in zip(self.of_loader, state, strict=False):
                 generator.set_state(generator.get_state().new_tensor(own))
 
 

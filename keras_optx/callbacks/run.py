@@ -14,7 +14,7 @@ from keras_optx.callbacks.csv_logs import CsvLogs
 from keras_optx.callbacks.folder import Folder
 from keras_optx.callbacks.order import DataOrder
 from keras_optx.callbacks.snapshot import ModelState
-from keras_optx.data import keras_data, tf_graphs
+from keras_optx.data import keras_data
 from keras_optx.data.keras_data import Moment
 from keras_optx.engine.signals import HeldSignals
 from keras_optx.engine.training import Fit
@@ -198,7 +198,9 @@ class Run:
     def _state_of_run(self) -> Iterator[dict[str, Any]]:
         """Gives the content of a checkpoint. Its variables have to be read within the scope."""
         keras_internals.attach_state(self._model)
-        self._warn_of([*self._callbacks.obstacles(), *(() if self._has_tried_saving else self._obstacles_in_step())])
+        self._warn_of(self._callbacks.obstacles())
+        if not self._has_tried_saving:
+            self._warn_of(backend.trainer.obstacles_to_resuming(self._model))
         self._has_tried_saving = True
         with keras_internals.strategy_scope(self._model):
             yield {
@@ -211,16 +213,6 @@ class Run:
                 **self._order.take(),
                 "model": self._state.take(),
             }
-
-    def _obstacles_in_step(self) -> Iterator[str]:
-        if backend.name != "tensorflow":
-            return
-        if tf_graphs.step_draws(self._model.train_function):
-            yield "The model draws from `tf.random`, whose state cannot be saved. Use `keras.random`."
-        optimizers = keras_internals.unwrap_all(self._model.optimizer)
-        accumulates = any(getattr(optimizer, "gradient_accumulation_steps", None) for optimizer in optimizers)
-        if accumulates and self._model.distribute_strategy.num_replicas_in_sync > 1:
-            yield "Between two updates, the replicas' accumulated gradients are saved as one sum, which rounds."
 
     def _warn_of(self, obstacles: Iterable[str]) -> None:
         for obstacle in obstacles:

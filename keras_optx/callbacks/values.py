@@ -31,17 +31,7 @@ def has_numbers(tensor: Any) -> bool:
 
 
 def _is_tensor(value: Any) -> bool:
-    """Whether a value is a tensor with numbers: no variable or parameter, and not left empty by a trace or a step."""
-    if not keras.ops.is_tensor(value) or not has_numbers(value):
-        return False
-    match backend.name, type(value).__name__:
-        case "torch", "Tensor":
-            return not value.is_meta and str(value.layout) == "torch.strided"
-        case "jax", "ArrayImpl":
-            return not value.is_deleted()
-        case "mlx", "array":
-            return backend.tracing.current_trace([value]) is None
-    return type(value).__name__ == "EagerTensor"
+    return keras.ops.is_tensor(value) and has_numbers(value) and backend.tracing.is_concrete(value)
 
 
 def encoded(value: Any) -> Any:
@@ -61,7 +51,7 @@ def encoded(value: Any) -> Any:
 
 
 def in_place(state: Any) -> Any:
-    """Marks what `encoded` gave as the new content of an old object, which the script may hold too."""
+    """Marks an encoded value as new content for the existing object, to which the script may hold a reference."""
     return _TAG, "in place", state, None
 
 
@@ -79,7 +69,7 @@ def decoded(value: Any, current: Any = None) -> Any:
             return _refilled(current, content)
         case "tensor":
             tensor = backend.constant(content, content.dtype.name)
-            return tensor.cpu() if detail and backend.name == "torch" else tensor
+            return tensor.cpu() if detail and hasattr(tensor, "is_cpu") else tensor
         case "deque":
             return collections.deque(content, detail)
         case "defaultdict":

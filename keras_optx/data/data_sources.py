@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from keras_optx.data import holdings, tf_graphs
-from keras_optx.interface import backend, system
+from keras_optx.interface import system
 from keras_optx.interface.overriding import overriding
 
 _SEED_ALL = "Call `keras.utils.set_random_seed` before you create the data."
@@ -24,12 +24,11 @@ _SEED_ALL = "Call `keras.utils.set_random_seed` before you create the data."
 class DataSource:
     """Arrays, and the base of the other kinds of data."""
 
-    is_read_by_a_thread = False
     changes_between_epochs = False  # In its `on_epoch_end`, which Keras calls even if the pass is not over.
     end_leaves_a_trace = False  # Whether reaching the end of a pass can change the next one.
 
-    def __init__(self, data: Any) -> None:
-        self.data = data
+    def __init__(self, data: Any, is_read_by_a_thread: bool) -> None:
+        self.data, self.is_read_by_a_thread = data, is_read_by_a_thread
         self.generators: list[Any] = []  # PyTorch's generators of random numbers, which can be saved.
         self.left_over: collections.deque[Any] = collections.deque()  # Batches that Keras hands to the next epoch.
 
@@ -51,8 +50,6 @@ class DataSource:
 class _PythonSource(DataSource):
     """Data that Python code produces, such as Grain's."""
 
-    is_read_by_a_thread = True
-
     def _code(self) -> Any:
         return self.data
 
@@ -71,17 +68,14 @@ def _is_unseeded(generator: np.random.BitGenerator) -> bool:
 
 
 class _Generator(_PythonSource):
-    is_read_by_a_thread = backend.name == "tensorflow"
-
     def fingerprint(self, is_end_known: bool) -> None:
         return None
 
 
 class _PyDataset(_PythonSource):
-    def __init__(self, data: Any, enqueuer: Any) -> None:
-        super().__init__(data)
+    def __init__(self, data: Any, enqueuer: Any, is_prefetched: bool) -> None:
+        super().__init__(data, is_prefetched or enqueuer is not None)
         self._enqueuer = enqueuer
-        self.is_read_by_a_thread = backend.name == "tensorflow" or self._enqueuer is not None
         self.changes_between_epochs = type(data).on_epoch_end is not keras.utils.PyDataset.on_epoch_end
         if self._enqueuer is not None:
             self.left_over = self._enqueuer.ready_queue.queue
@@ -119,10 +113,8 @@ class _PyDataset(_PythonSource):
 
 
 class _DataLoader(_PythonSource):
-    is_read_by_a_thread = backend.name == "tensorflow"
-
-    def __init__(self, data: Any) -> None:
-        super().__init__(data)
+    def __init__(self, data: Any, is_prefetched: bool) -> None:
+        super().__init__(data, is_prefetched)
         self._samplers = data.sampler, data.batch_sampler, getattr(data.batch_sampler, "sampler", None)
         given = (getattr(owner, "generator", None) for owner in (data, *self._samplers))
         self.generators = list(dict.fromkeys(generator for generator in given if hasattr(generator, "initial_seed")))
@@ -147,7 +139,6 @@ class _DataLoader(_PythonSource):
 
 
 class _TfDataset(DataSource):
-    is_read_by_a_thread = True
     end_leaves_a_trace = True  # At its end, a `repeat` starts its input once more, which uses up a shuffle's seed.
 
     def fingerprint(self, is_end_known: bool) -> object | None:
@@ -163,17 +154,18 @@ class _TfDataset(DataSource):
             )
 
 
-def source_of(adapter: Any) -> DataSource:
+def source_of(adapter: Any, is_prefetched: bool) -> DataSource:
+    """`is_prefetched` says whether Keras passes Python's data through `tf.data`, whose thread reads ahead."""
     match type(adapter).__name__:
         case "ArrayDataAdapter":
-            return DataSource(None)
+            return DataSource(None, is_read_by_a_thread=False)
         case "GeneratorDataAdapter":
-            return _Generator(inspect.getclosurevars(adapter.generator).nonlocals.get("generator"))
+            return _Generator(inspect.getclosurevars(adapter.generator).nonlocals.get("generator"), is_prefetched)
         case "PyDatasetAdapter":
-            return _PyDataset(adapter.py_dataset, adapter.enqueuer)
+            return _PyDataset(adapter.py_dataset, adapter.enqueuer, is_prefetched)
         case "TorchDataLoaderAdapter":
-            return _DataLoader(adapter._dataloader)
+            return _DataLoader(adapter._dataloader, is_prefetched)
         case "TFDatasetAdapter":
-            return _TfDataset(adapter._dataset)
+            return _TfDataset(adapter._dataset, is_read_by_a_thread=True)
         case _:
-            return _PythonSource(getattr(adapter, "_dataset", adapter))
+            return _PythonSource(getattr(adapter, "_dataset", adapter), is_read_by_a_thread=True)

@@ -1,11 +1,11 @@
-"""Where `fit` is in its data, which Keras neither tells nor can set. So a resumed run goes through the same motions."""
+"""Brings `fit` to a saved position in its data. Keras cannot set one, so a resumed run reads its way there."""
 
 import contextlib
 import enum
 import functools
-import inspect
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,7 +41,8 @@ class Reader:
 
     def __init__(self, epochs: Any, model: keras.Model, scope: contextlib.ExitStack) -> None:
         self._epochs, self._model, self._scope = epochs, model, scope
-        self.source: DataSource = source_of(epochs.data_adapter)
+        self._uses_tf_data = hasattr(epochs, "_distributed_dataset")
+        self.source: DataSource = source_of(epochs.data_adapter, is_prefetched=self._uses_tf_data)
         self.source.shield_workers(scope)
         scope.callback(self._let_go)
         if self.source.end_leaves_a_trace and epochs.data_adapter.num_batches:
@@ -49,13 +50,10 @@ class Reader:
             scope.enter_context(overriding(epochs, _get_iterator=begin_pass))
         self.was_idle = False  # Whether the last call of the train function was one that had no batch to train on.
         self._is_within_pass = False
-        self._last_read: list[Any] = []
-        # Whether one item of the iterator holds all the batches of a call: as a list on MLX, or stacked on JAX.
-        self._is_stacked = backend.name == "mlx" or (
-            backend.name == "jax"
-            and epochs.steps_per_execution > 1
-            and "super_batch" in inspect.signature(epochs.data_adapter.get_jax_iterator).parameters
-        )
+        self._last_read: list[Any] = []  # For `rehearse`.
+        self._is_joined = backend.trainer.joins_batches(epochs)
+        # A `fit` that collects a call's batches one by one meets the end of the data within a short last call.
+        self._short_call_ends_epoch = backend.trainer.reads_batches_itself and not self._is_joined
 
     def _let_go(self) -> None:
         """Ends the data's workers with `fit`. Left to the garbage collector, each would stall it for seconds."""
@@ -92,9 +90,9 @@ class Reader:
 
     def build_model(self) -> None:
         """Builds the model and its metrics where Keras would wait for the first step. No batch is used up."""
-        if (dataset := getattr(self._epochs, "_distributed_dataset", None)) is not None:
+        if self._uses_tf_data:
             with contextlib.suppress(RuntimeError, ValueError):  # A model with a step of its own may have no `call`.
-                self._model._symbolic_build(data_batch=dataset.element_spec)
+                self._model._symbolic_build(data_batch=self._epochs._distributed_dataset.element_spec)
 
     def fix_order(self, seed: int | None) -> int | None:
         """Returns the seed that gives the same order again, if that takes one.
@@ -103,7 +101,7 @@ class Reader:
         """
         epochs, adapter = self._epochs, self._epochs.data_adapter
         counts_epochs = hasattr(adapter, "_epoch")  # And then shuffles by that count.
-        if not hasattr(epochs, "_distributed_dataset") or not getattr(adapter, "_shuffle", False) or counts_epochs:
+        if not self._uses_tf_data or not getattr(adapter, "_shuffle", False) or counts_epochs:
             return None
         epochs._distributed_dataset = None  # It holds a copy of the arrays.
         with backend.trainer.tracing_with_seed(seed) as seed:
@@ -120,8 +118,8 @@ class Reader:
         epochs = self._epochs
         length, size = extent or (self.declared_batches_per_epoch or 0, epochs.steps_per_execution)
         size = epochs.steps_per_execution if backend.trainer.is_stateless else size  # Its iterator may stack them.
-        # On PyTorch, a short last call runs the data's `on_epoch_end` straight after reading, before `Moment.END`.
-        has_short_call = backend.name == "torch" and (epochs.num_batches or 0) % size
+        # A short last call may run the data's `on_epoch_end` straight after reading, before `Moment.END`.
+        has_short_call = self._short_call_ends_epoch and (epochs.num_batches or 0) % size
         with overriding(epochs, steps_per_execution=size):
             self._pass_epoch(length, reach, is_last, is_end_known=extent is not None and not has_short_call)
 
@@ -138,7 +136,7 @@ class Reader:
             if before is not None and before == self.source.fingerprint(is_end_known):
                 # Keras still has to count through the epoch, since the count decides how it ends.
                 unread = min(length, epochs.data_adapter.num_batches or length) - size
-                epochs._current_iterator = iter(range(math.ceil(unread / size) if self._is_stacked else unread))
+                epochs._current_iterator = iter(range(math.ceil(unread / size) if self._is_joined else unread))
                 self._is_within_pass, has_skipped = False, True
             if 0 < length <= call * size:
                 reach(Moment.END)
@@ -177,7 +175,7 @@ class Reader:
         After its first step, `DistributedDataParallel` rearranges the gradients in its buckets. Among three or more
         processes, an element's place there decides in which order its terms are added.
         """
-        if getattr(self._model, "ddp_model", None) is None or backend.placement.process()[1] < 3 or not self._last_read:
+        if not self._last_read or backend.placement.process()[1] < 3:
             return False
         self._model.train()
         self._model.train_function(self._last_read[:1])
@@ -187,29 +185,29 @@ class Reader:
         reach(Moment.START)
         for step in self._epochs._enumerate_iterator():
             if step[0] == 0:
-                if backend.name not in ("torch", "mlx"):  # There, `fit` reads a batch before the callbacks begin it.
+                if not backend.trainer.reads_batches_itself:  # Otherwise no callback runs between start and read.
                     reach(Moment.FIRST_BATCH)
                 self._is_within_pass = True
             yield step
 
     def _read(self, batches: Iterator[Any]) -> list[Any]:
-        """The batches of one call of the train function. On JAX, a newer Keras has stacked them into one."""
+        """The batches of one call of the train function. Keras may have joined them into one item."""
         epochs = self._epochs
-        wanted = 1 if self._is_stacked else epochs.steps_per_execution
+        wanted = 1 if self._is_joined else epochs.steps_per_execution
         read = list(itertools.islice(batches, wanted))
-        if not read or (len(read) < wanted and backend.name == "torch"):
+        if not read or (len(read) < wanted and self._short_call_ends_epoch):
             # The run that is being resumed has already warned if its data ran out.
-            with overriding(epochs, _interrupted_warning=lambda: None), epochs.catch_stop_iteration():
+            with warnings.catch_warnings(action="ignore", category=UserWarning), epochs.catch_stop_iteration():
                 raise StopIteration
-        if read and self._is_within_pass and backend.name == "torch":
+        if read and self._is_within_pass and getattr(self._model, "ddp_model", None) is not None:
             self._last_read = read
         return read
 
     def _without_first(self, count: int, read: list[Any]) -> list[Any]:
-        if not self._is_stacked:
+        if not self._is_joined:
             return read[count:]
         (stack,) = read
-        if backend.name == "mlx" or type(stack).__name__ == "PartialBatchList":  # Batches that are not stacked.
+        if backend.trainer.reads_batches_itself or type(stack).__name__ == "PartialBatchList":  # A list of batches.
             return [type(stack)(stack[count:])] if len(stack) > count else []
         rest = keras.tree.map_structure(lambda x: x if x is None else x[count:], stack)
         return [rest] if len(next(x for x in keras.tree.flatten(rest) if x is not None)) else []
@@ -232,8 +230,8 @@ class Reader:
         first = next(steps, None)
         self._replace_once(self._model, "train_function", train_or_idle)
         *numbers, batches = first or (*last[:-1], iter(()))
-        # On MLX, `fit` makes a call only once it has read a list of batches, so an empty list has to follow.
-        yield (*numbers, itertools.chain(batches, [[]]) if backend.name == "mlx" else batches)
+        # A `fit` that reads the batches itself makes a call only once it has a list of them, so an empty one follows.
+        yield (*numbers, itertools.chain(batches, [[]]) if backend.trainer.reads_batches_itself else batches)
         was_idle, self.was_idle = self.was_idle, False
         if first and was_idle:
             yield first  # So that Keras, too, sees the data run out.

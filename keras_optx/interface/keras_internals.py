@@ -36,7 +36,7 @@ FOR_RESUMING = PrivateParts(
     "`Checkpoint`",
     *(
         f"keras.src.trainers.epoch_iterator:EpochIterator.{name}"
-        for name in ("_enumerate_iterator", "_get_iterator", "_interrupted_warning", "catch_stop_iteration")
+        for name in ("_enumerate_iterator", "_get_iterator", "catch_stop_iteration")
     ),
     *(f"keras:Model.{name}" for name in ("_get_metrics_result_or_logs", "_should_eval", "_symbolic_build")),
     "keras.src.trainers.data_adapters.py_dataset_adapter:init_pool_generator",

@@ -18,6 +18,10 @@ class Tracing:
         """An object that lives as long as the trace that `tensors` belong to, or `None` if they are eager."""
         return self if keras_internals.in_stateless_scope() else None
 
+    def is_concrete(self, x: Tensor) -> bool:
+        """Whether `x` is a dense tensor whose values can be read now. A variable is not one."""
+        return self.current_trace([x]) is None
+
     def in_xla(self) -> bool:
         """Whether a trace in progress is for XLA."""
         return False

@@ -1,7 +1,7 @@
 """How Keras's `fit` works on a backend, and what resuming a run needs from the framework."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,6 +19,7 @@ class Trainer:
     donates_state = False  # Whether a step deletes the arrays that it was given.
     keeps_its_trace = False  # Whether `fit` would miss that layers have been frozen or unfrozen.
     has_uncompiled_graphs = False  # Whether a traced step can leave some of its parts out of XLA.
+    reads_batches_itself = False  # Whether `fit` reads the batches before each step, or hands the step an iterator.
 
     def preparing_to_train(self, model: Any, tables: Callable[[], Tables]) -> AbstractContextManager[Any]:
         """A scope for Keras to make the model's step in. Where processes average gradients, `tables` go by rows."""
@@ -31,12 +32,13 @@ class Trainer:
         """What `tf.train.Checkpoint` sees of an optimizer, or `None` on another framework."""
         return None
 
-    def random_state(self) -> Any:
-        """The state of the framework's global random generators, as arrays."""
-        return None
+    def joins_batches(self, epochs: Any) -> bool:
+        """Whether one item of the data in `epochs`, Keras's iterator over epochs, holds all the batches of a call."""
+        return False
 
-    def set_random_state(self, state: Any) -> None:
-        """Restores what `random_state` returned."""
+    def obstacles_to_resuming(self, model: keras.Model) -> Iterator[str]:
+        """What keeps a resumed run from being exact, in the step that the model has just taken."""
+        return iter(())
 
     def tracing_with_seed(self, seed: int | None) -> AbstractContextManager[int]:
         """A scope in which traced functions draw from `seed`, or else from the global seed or a new one."""

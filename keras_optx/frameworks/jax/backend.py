@@ -1,6 +1,7 @@
 """The backend for JAX."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -137,6 +138,9 @@ class JaxTracing(Tracing):
         # JAX does not say when it drops a trace, so one is taken to last for ever.
         return self if steps.is_traced(tensors) else None
 
+    def is_concrete(self, x: Tensor) -> bool:
+        return isinstance(x, jax.Array) and not steps.is_traced(x) and not x.is_deleted()
+
     def in_xla(self) -> bool:
         return True
 
@@ -170,3 +174,8 @@ class JaxTrainer(Trainer):
 
     def mend_after_failed_step(self, model: keras.Model, error: BaseException, *arguments: Any) -> None:
         keras_internals.hand_back(model, arguments[0])
+
+    def joins_batches(self, epochs: Any) -> bool:
+        """Newer versions of Keras stack the batches of a call."""
+        can_stack = "super_batch" in inspect.signature(epochs.data_adapter.get_jax_iterator).parameters
+        return can_stack and epochs.steps_per_execution > 1

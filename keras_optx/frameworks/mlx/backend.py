@@ -1,12 +1,14 @@
 """The backend for MLX. Its step runs on `keras.ops`, and `mx.compile` fuses that together with the rest of `fit`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
 from keras_optx.interface.base import Backend
 from keras_optx.interface.stateless import FunctionalGradients
 from keras_optx.interface.tracing import Tracing
+from keras_optx.interface.trainer import Trainer
 from keras_optx.interface.types import Tensor
 
 
@@ -21,6 +23,7 @@ class MlxBackend(Backend):
         super().__init__()
         self.gradients = MlxGradients(self)
         self.tracing = MlxTracing()
+        self.trainer = MlxTrainer()
 
 
 class MlxGradients(FunctionalGradients):
@@ -35,3 +38,11 @@ class MlxTracing(Tracing):
         except ValueError:
             return self
         return None
+
+
+class MlxTrainer(Trainer):
+    reads_batches_itself = True
+
+    def joins_batches(self, epochs: Any) -> bool:
+        """Keras gives the batches of a call as a list, even if there is only one."""
+        return True

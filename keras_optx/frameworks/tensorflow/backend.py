@@ -11,9 +11,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_optx.data import tf_graphs
 from keras_optx.frameworks.tensorflow import graphs, internals
 from keras_optx.frameworks.tensorflow.gradients import DTYPES, TensorFlowGradients, TensorFlowRows
 from keras_optx.frameworks.tensorflow.placement import TensorFlowPlacement, inner
+from keras_optx.interface import keras_internals
 from keras_optx.interface.base import Backend
 from keras_optx.interface.linalg import DROPPED_BITS, LinearAlgebra
 from keras_optx.interface.overriding import overriding
@@ -175,6 +177,9 @@ class TensorFlowTracing(Tracing):
             graph = graph.outer_graph
         return graph
 
+    def is_concrete(self, x: Tensor) -> bool:
+        return isinstance(x, tf.Tensor) and not tf.is_symbolic_tensor(x)
+
     def in_xla(self) -> bool:
         return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
@@ -215,6 +220,14 @@ class TensorFlowTrainer(Trainer):
         from keras_optx.frameworks.tensorflow.checkpoint import Checkpointing
 
         return Checkpointing(engine, io)
+
+    def obstacles_to_resuming(self, model: keras.Model) -> Iterator[str]:
+        if tf_graphs.step_draws(model.train_function):
+            yield "The model draws from `tf.random`, whose state cannot be saved. Use `keras.random`."
+        optimizers = keras_internals.unwrap_all(model.optimizer)
+        accumulates = any(getattr(optimizer, "gradient_accumulation_steps", None) for optimizer in optimizers)
+        if accumulates and model.distribute_strategy.num_replicas_in_sync > 1:
+            yield "Between two updates, the replicas' accumulated gradients are saved as one sum, which rounds."
 
     @contextlib.contextmanager
     def tracing_with_seed(self, seed: int | None) -> Iterator[int]:

@@ -127,6 +127,9 @@ class TorchTracing(Tracing):
     def current_trace(self, tensors: Sequence[Tensor]) -> None:
         """A step is never traced, since `untraced` keeps the step out of `torch.compile`."""
 
+    def is_concrete(self, x: Tensor) -> bool:
+        return type(x) is torch.Tensor and not x.is_meta and x.layout is torch.strided
+
     def untraced(self, function: Function) -> Function:
         plain = torch.no_grad()(function)
 
@@ -142,6 +145,8 @@ class TorchTracing(Tracing):
 
 
 class TorchTrainer(Trainer):
+    reads_batches_itself = True
+
     @contextlib.contextmanager
     def preparing_to_train(self, model: Any, tables: Callable[[], Tables]) -> Iterator[None]:
         is_new = getattr(model, "ddp_model", None) is None
@@ -149,15 +154,6 @@ class TorchTrainer(Trainer):
         if isinstance(wrapper := getattr(model, "ddp_model", None), torch.nn.parallel.DistributedDataParallel):
             chosen = None if model.jit_compile and not model.run_eagerly else tables()
             ddp.send_by_rows(wrapper, chosen and list(map(keras_internals.tensors_of, chosen)), is_new)
-
-    def random_state(self) -> Any:
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return [state.numpy() for state in (torch.get_rng_state(), *on_gpus)]
-
-    def set_random_state(self, state: Any) -> None:
-        on_host, *on_gpus = map(torch.from_numpy, state)
-        torch.set_rng_state(on_host)
-        torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
 
 
 def _held(variable: Variable) -> Tensor:
