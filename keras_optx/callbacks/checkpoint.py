@@ -10,7 +10,7 @@ import keras
 
 from keras_optx.callbacks.base import Callback, CallbackOrder, Logs
 from keras_optx.callbacks.folder import Folder
-from keras_optx.callbacks.run import Run
+from keras_optx.callbacks.run import ExactRun
 from keras_optx.engine.training import Fit
 from keras_optx.settings.hyperparameters import check_integer
 
@@ -43,7 +43,7 @@ class Checkpoint(Callback):
         self._optimizers = [] if optimizer is None else keras.tree.flatten(optimizer)
         if not all(isinstance(own, keras.optimizers.Optimizer) for own in self._optimizers):
             raise TypeError(f"Argument `optimizer` must be an optimizer or a list of them. Received: {optimizer!r}")
-        self._current: Run | None = None
+        self._current: ExactRun | None = None
 
     def pause(self) -> None:
         """Has `fit` save and return after the current batch, such that the next start of the script goes on.
@@ -64,17 +64,17 @@ class Checkpoint(Callback):
         folder = Folder(self.folder, self.keep, fit.model)
         with folder.locked(), contextlib.ExitStack() as scope:
             scope.callback(setattr, self, "_current", None)
-            self._current = Run(fit, folder, self._optimizers, self.every, scope)
+            self._current = ExactRun(fit, folder, self._optimizers, self.every, scope)
             yield
 
     @property
-    def _run(self) -> Run:
+    def _run(self) -> ExactRun:
         if self._current is None:
             raise RuntimeError("`Checkpoint` works only among the `callbacks` of Keras's own `fit`.")
         return self._current
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        self._run.begin(self.params.get("epochs"))
+        self._run.begin()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._run.begin_epoch(epoch)

@@ -1,10 +1,10 @@
-"""One call of `fit` under `Checkpoint`: when it saves, and how it resumes."""
+"""One call of `fit` under `Checkpoint` or `distribute.Backup`: when it saves, and how it resumes."""
 
 import contextlib
 import dataclasses
 import signal
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -21,80 +21,119 @@ from keras_optx.engine.training import Fit
 from keras_optx.interface import backend, keras_internals, system
 from keras_optx.saving import archive
 
-_SAVE, _PAUSE = 1, 2  # What one process can ask of all.
+_SAVE, _PAUSE = 1, 2  # The requests that any one process can make of all processes.
 
 
 @dataclasses.dataclass
 class _Position:
-    epoch: int = 0  # The one that is under way, or comes next.
+    epoch: int = 0  # The epoch that is under way, or comes next.
     batch: int = 0  # How many of its batches are done.
     batches_in_all: int = 0
     batches_per_epoch: int | None = None
 
 
 def _waits_for_a_save(number: int, handler: Any) -> bool:
-    """`SIGTERM` does, and so does any other signal to stop for which the script has a handler of its own."""
+    """Whether a signal is held until the run is saved: `SIGTERM`, and any other for which the script has a handler."""
     is_the_scripts = callable(handler) and handler is not signal.default_int_handler
     return is_the_scripts or (number in system.TERMINATIONS and handler is not None)
 
 
 class Run:
-    """Saves and resumes one `fit`. It is made before Keras's `fit` begins, and `scope` ends after that."""
+    """Saves the model and its optimizers after each epoch, and has `fit` resume from the newest file.
+
+    It is made before Keras's `fit` begins, and `scope` ends after that.
+    """
 
     def __init__(
-        self, fit: Fit, folder: Folder, optimizers: Sequence[Any], every: int | None, scope: contextlib.ExitStack
+        self, model: keras.Model, folder: Folder, optimizers: Sequence[Any], scope: contextlib.ExitStack
     ) -> None:
-        self._fit, self._model, self._folder, self._every, self._scope = fit, fit.model, folder, every, scope
-        self._data = keras_data.FitData(fit.model, scope)
-        fit.data_watchers.append(self._data.note)
-        self._state, self._csv_logs = ModelState(fit.model, optimizers), CsvLogs(fit.callbacks)
-        self._signals, self._position = HeldSignals(_waits_for_a_save, impatient=[signal.SIGINT]), _Position()
+        self._model, self._folder, self._state = model, folder, ModelState(model, optimizers)
         self._open_file = scope.enter_context(contextlib.ExitStack())
         found = folder.open_newest(self._open_file)
         self._path = found[0] if found else None
         self._saved: dict[str, Any] = found[1] if found else {}  # What the run resumes from, until it has resumed.
-        self._order = DataOrder(self._data, self._saved)
+        self._position = _Position(**self._saved.get("position", {}))
+        scope.callback(keras_internals.resume_at, model, None)
+
+    @property
+    def is_resumed(self) -> bool:
+        return self._path is not None
+
+    def begin(self) -> None:
+        if self._saved:
+            try:
+                self._state.check(self._saved["model"])
+            except ValueError as error:
+                raise ValueError(
+                    f"The checkpoint '{self._path}' is of another run. {error} Nothing was loaded. To start afresh, "
+                    "use another folder."
+                ) from None
+            self._resume()
+        if not self._position.batch:
+            self._close_saved()
+        self._folder.set_aside_newer()
+        self._folder.from_all(0)  # No process may train on shared tables while another still loads them.
+
+    def end_epoch(self, epoch: int) -> None:
+        self._close_saved()
+        self._position.epoch, self._position.batch = epoch + 1, 0
+        self._write(self._folder.save)
+
+    def _resume(self) -> None:
+        with keras_internals.strategy_scope(self._model):
+            self._state.restore(self._saved["model"])
+        keras_internals.resume_at(self._model, self._position.epoch)
+
+    def _close_saved(self) -> None:
+        self._saved = {}
+        self._open_file.close()
+
+    def _write(self, write: Callable[[dict[str, Any]], None]) -> None:
+        keras_internals.attach_state(self._model)
+        with keras_internals.strategy_scope(self._model):  # `write` reads the variables, which needs the scope too.
+            write(self._content())
+
+    def _content(self) -> dict[str, Any]:
+        return {"position": dataclasses.asdict(self._position), "callbacks": {}, "model": self._state.take()}
+
+
+class ExactRun(Run):
+    """Also saves within an epoch and on a signal, with the callbacks and the data's order, so as to repeat the bits."""
+
+    def __init__(
+        self, fit: Fit, folder: Folder, optimizers: Sequence[Any], every: int | None, scope: contextlib.ExitStack
+    ) -> None:
+        super().__init__(fit.model, folder, optimizers, scope)
+        self._fit, self._every, self._scope = fit, every, scope
+        self._data = keras_data.FitData(fit.model, scope)
+        fit.data_watchers.append(self._data.note)
+        self._order, self._csv_logs = DataOrder(self._data, self._saved), CsvLogs(fit.callbacks)
+        self._signals = HeldSignals(_waits_for_a_save, impatient=[signal.SIGINT])
         if self._saved:
             self._csv_logs.append_within(scope)
-        scope.callback(keras_internals.resume_at, fit.model, None)
-        self._epochs: int | None = None
+        self._epochs = min(fit.epochs, keras.config.max_epochs() or fit.epochs)
         self._logs: dict[str, Any] = {}  # Of the last batch.
         self._obstacles: set[str] = set()  # Those that the user has been told of.
         self._is_due = self._is_cut_short = self._has_tried_saving = False
         self._may_go_on = False  # Whether a stop is only a pause, since it follows a signal or a request to pause.
         self.is_asked_to_pause = False
 
-    def begin(self, epochs: int | None) -> None:
-        self._epochs, model, reader = epochs, self._model, self._data.training
+    def begin(self) -> None:
+        model, reader = self._model, self._data.training
         keyed = attributes.callbacks_by_key(self._fit.callbacks)
         self._callbacks = attributes.Attributes(lambda: keyed, self._state.parts, reader.source.data)
         self._layers = attributes.Attributes(lambda: attributes.layers_by_key(model), self._state.parts)
         self._warn_of([*self._order.begin(), *self._callbacks.obstacles()])
-        if self._saved:
-            self._check_saved()
-            self._resume()
-        if not self._position.batch:
-            self._close_saved()
-        self._folder.set_aside_newer()
-        self._folder.from_all(0)  # None may train on shared tables while another still loads them.
+        if self._saved and self._state.lacks_parts_of(self._saved["model"]):
+            reader.build_model()
+        super().begin()
         self._scope.enter_context(self._signals)  # Until now, a signal would have lost no work.
 
-    def _check_saved(self) -> None:
-        try:
-            if self._state.lacks_parts_of(self._saved["model"]):
-                self._data.training.build_model()
-            self._state.check(self._saved["model"])
-        except ValueError as error:
-            raise ValueError(
-                f"The checkpoint '{self._path}' is of another run. {error} Nothing was loaded. To start afresh, use "
-                "another `folder`."
-            ) from None
-
     def _resume(self) -> None:
-        self._position = position = _Position(**self._saved["position"])
+        position = self._position
         self._restore(with_source=False)  # The data has yet to go through its earlier epochs.
         was_stopped = self._saved.get("has_stopped") or self._has_stopped_early()
-        if self._epochs is not None and (was_stopped or position.epoch >= self._epochs):
+        if was_stopped or position.epoch >= self._epochs:
             self._order.go_on()
             keras_internals.resume_at(self._model, self._epochs)
             return warnings.warn("The run in the checkpoint had ended, so `fit` only loads it.", stacklevel=2)
@@ -133,10 +172,6 @@ class Run:
             self._callbacks.restore(self._saved["callbacks"])
         self._order.go_on()
 
-    def _close_saved(self) -> None:
-        self._saved = {}
-        self._open_file.close()
-
     def begin_epoch(self, epoch: int) -> None:
         if self._saved:
             # Keras has just reset the metrics, and the other callbacks have begun this epoch for the second time.
@@ -169,8 +204,7 @@ class Run:
             self._save_if(self._is_due or self._model.stop_training)
             self._is_cut_short = self._model.stop_training  # The handler of a signal may only now have set it.
         if not self._has_tried_saving:  # Now, and not hours into the run.
-            with self._state_of_run() as run:
-                self._folder.check_takes(run)
+            self._write(self._folder.check_takes)
 
     def end_epoch(self, epoch: int) -> None:
         self._close_saved()
@@ -186,33 +220,26 @@ class Run:
         self._may_go_on |= _PAUSE in requests
         if is_due or any(requests):
             self._is_due = False
-            with self._state_of_run() as run:
-                self._folder.save(run)
+            self._write(self._folder.save)
         self._may_go_on |= any(requests)
         if _PAUSE in requests:
             self._model.stop_training = True
         if has_signal:
             self._signals.pass_on()
 
-    @contextlib.contextmanager
-    def _state_of_run(self) -> Iterator[dict[str, Any]]:
-        """Gives the content of a checkpoint. Its variables have to be read within the scope."""
-        keras_internals.attach_state(self._model)
+    def _content(self) -> dict[str, Any]:
         self._warn_of(self._callbacks.obstacles())
         if not self._has_tried_saving:
             self._warn_of(backend.trainer.obstacles_to_resuming(self._model))
         self._has_tried_saving = True
-        with keras_internals.strategy_scope(self._model):
-            yield {
-                "position": dataclasses.asdict(self._position),
-                "has_stopped": bool(self._model.stop_training and not (self._may_go_on or self._has_stopped_early())),
-                "logs": {name: value for name, value in self._logs.items() if archive.is_plain(value)},
-                "csv_logs": self._csv_logs.take(),
-                "callbacks": self._callbacks.take(),
-                "layers": self._layers.take(),
-                **self._order.take(),
-                "model": self._state.take(),
-            }
+        return super()._content() | {
+            "has_stopped": bool(self._model.stop_training and not (self._may_go_on or self._has_stopped_early())),
+            "logs": {name: value for name, value in self._logs.items() if archive.is_plain(value)},
+            "csv_logs": self._csv_logs.take(),
+            "callbacks": self._callbacks.take(),
+            "layers": self._layers.take(),
+            **self._order.take(),
+        }
 
     def _warn_of(self, obstacles: Iterable[str]) -> None:
         for obstacle in obstacles:

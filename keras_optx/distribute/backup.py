@@ -13,14 +13,14 @@ import tensorflow as tf
 
 from keras_optx.callbacks.base import Callback, Logs
 from keras_optx.callbacks.folder import Folder
-from keras_optx.callbacks.snapshot import ModelState
+from keras_optx.callbacks.run import Run
 from keras_optx.engine.training import Fit
 from keras_optx.frameworks.tensorflow import replicas
 from keras_optx.interface import keras_internals, system
 from keras_optx.state import blocks
 
 _SUFFIX = ".weights.h5"
-_EPOCH_FILE = re.compile(rf"epoch-([1-9]\d*){re.escape(_SUFFIX)}")  # The backups that version 0.2.0 wrote.
+_EPOCH_FILE = re.compile(rf"epoch-([1-9]\d*){re.escape(_SUFFIX)}")
 
 
 def save_weights(model: keras.Model, path: str | os.PathLike[str]) -> None:
@@ -66,32 +66,27 @@ class Backup(Callback):
 
     @contextlib.contextmanager
     def around(self, fit: Fit) -> Iterator[None]:
-        self._folder, self._state = Folder(self.directory, 1, fit.model, is_shared=True), ModelState(fit.model, ())
-        with self._folder.locked():
-            try:
-                yield
-            finally:
-                keras_internals.resume_at(fit.model, None)
+        folder = Folder(self.directory, 1, fit.model, is_shared=True)
+        with folder.locked(), contextlib.ExitStack() as scope:
+            if len(set(folder.from_all(len([*self._epoch_files(), *self.directory.glob("checkpoint-*.zip")])))) > 1:
+                raise ValueError(
+                    f"The workers see different backups in '{self.directory}'. Argument `directory` must be a folder "
+                    "that they all share."
+                )
+            self._run = Run(fit.model, folder, (), scope)
+            yield
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        older = {int(name[1]): path for path in self.directory.iterdir() if (name := _EPOCH_FILE.fullmatch(path.name))}
-        if len(set(self._folder.from_all(len([*older, *self.directory.glob("checkpoint-*.zip")])))) > 1:
-            raise ValueError(
-                f"The workers see different backups in '{self.directory}'. Argument `directory` must be a folder "
-                "that they all share."
-            )
-        with contextlib.ExitStack() as files, keras_internals.strategy_scope(self.model):
-            if found := self._folder.open_newest(files):
-                _, saved = found
-                self._state.check(saved["model"])
-                self._state.restore(saved["model"])
-                keras_internals.resume_at(self.model, saved["position"]["epoch"])
-            elif older:
+        if not self._run.is_resumed and (older := self._epoch_files()):
+            with keras_internals.strategy_scope(self.model):
                 keras_internals.build_optimizer(self.model)
                 self.model.load_weights(older[max(older)])
-                keras_internals.resume_at(self.model, max(older))
-        self._folder.from_all(0)  # None may train on shared tables while another still loads them.
+            keras_internals.resume_at(self.model, max(older))
+        self._run.begin()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        with keras_internals.strategy_scope(self.model):
-            self._folder.save({"position": {"epoch": epoch + 1}, "callbacks": {}, "model": self._state.take()})
+        self._run.end_epoch(epoch)
+
+    def _epoch_files(self) -> dict[int, Path]:
+        """The backups that version 0.2.0 wrote, by the number of finished epochs."""
+        return {int(name[1]): path for path in self.directory.iterdir() if (name := _EPOCH_FILE.fullmatch(path.name))}

@@ -333,6 +333,15 @@ def test_a_backup_resumes_from_a_weights_file_of_an_epoch_and_then_with_more_rep
     assert_close(resumed.weights, helpers.snapshot(straight.weights))
 
 
+def test_a_backup_of_another_optimizer_is_refused_and_stays(tmp_path):
+    (model := small_model()).compile(ox.Adam(), "mse")
+    fit(model, 1, callbacks=[ox.distribute.Backup(tmp_path)])
+    model.compile(ox.SGD(), "mse")
+    with pytest.raises(ValueError, match=r"checkpoint-000001.zip' is of another run.*Adam"):
+        fit(model, 2, callbacks=[ox.distribute.Backup(tmp_path)])
+    assert [path.name for path in tmp_path.glob("*.zip")] == ["checkpoint-000001.zip"]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_soap(shard_state, strategy):
