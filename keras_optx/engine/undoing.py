@@ -1,7 +1,7 @@
 """Undoes what a bad batch wrote in the forward pass, such as batch normalization's statistics.
 
 That happens within the training step, by `where`, so it waits for no device and is exact under `steps_per_execution`.
-This file decides what is undone. Each framework has a subclass of `Undoing` that reads and writes the values.
+This file decides what is undone. Subclasses of `Undoing`, in `frameworks/`, read and write the values.
 """
 
 import abc

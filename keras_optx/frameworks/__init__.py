@@ -10,20 +10,19 @@ import keras
 
 from keras_optx import interface
 
-_PREFIXES = {"tensorflow": "TensorFlow", "jax": "Jax", "torch": "Torch", "mlx": "Mlx"}  # Of their classes' names.
-
-
-def _own_class(module: str, base: str) -> Any:
-    """The subclass of `base` that the framework in use has, or `None` if the framework has no folder here."""
-    name = keras.config.backend()
-    return pkgutil.resolve_name(f"{__name__}.{name}.{module}:{_PREFIXES[name]}{base}") if name in _PREFIXES else None
+# Each framework's `Backend`, and its way of undoing bad batches.
+_CLASSES = {
+    "tensorflow": ("tensorflow.backend:TensorFlowBackend", "tensorflow.undoing:TensorFlowUndoing"),
+    "jax": ("jax.backend:JaxBackend", "undoing:StatelessUndoing"),
+    "torch": ("torch.backend:TorchBackend", "torch.undoing:TorchUndoing"),
+    "mlx": ("mlx.backend:MlxBackend", "undoing:StatelessUndoing"),
+}
+_BACKEND, _UNDOING = _CLASSES.get(keras.config.backend(), (None, "undoing:NoUndoing"))
 
 
 def undoing_class() -> Any:
-    """The framework's subclass of `engine.undoing.Undoing`. It is built on layers that need the backend first."""
-    from keras_optx.frameworks.undoing import NoUndoing
-
-    return _own_class("undoing", "Undoing") or NoUndoing
+    """The framework's subclass of `engine.undoing.Undoing`. It can be imported only once the backend exists."""
+    return pkgutil.resolve_name(f"{__name__}.{_UNDOING}")
 
 
 def load_ops() -> None:
@@ -37,4 +36,4 @@ def load_ops() -> None:
         xla.load()
 
 
-interface.backend = (_own_class("backend", "Backend") or interface.Backend)()
+interface.backend = pkgutil.resolve_name(f"{__name__}.{_BACKEND}")() if _BACKEND else interface.Backend()

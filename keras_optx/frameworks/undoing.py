@@ -1,6 +1,5 @@
 """The ways of undoing bad batches that belong to no one framework."""
 
-import abc
 import functools
 import math
 import warnings
@@ -11,7 +10,7 @@ import keras
 
 from keras_optx.engine import undoing
 from keras_optx.engine.undoing import Carry, Reading, Terms, Window
-from keras_optx.interface import Tensor, Variable, backend
+from keras_optx.interface import Tensor, Variable, backend, keras_internals
 from keras_optx.interface.overriding import overriding
 
 _PARTS_OF_STATE = 4  # Trainable, untrained, optimizer's and metrics' variables. Any memory follows as a fifth.
@@ -44,10 +43,13 @@ class StatelessUndoing(undoing.Undoing):
         self._memory: Carry | None = None
 
     def install(self, make_train_function: Callable[[], Any]) -> None:
-        if not self._variables:
+        if not self._variables or keras_internals.uses_nnx():
             make_train_function()
             return
-        with overriding(self.model, train_step=self._protected(self.model.train_step)):
+        with (
+            overriding(self.model, train_step=self._protected(self.model.train_step)),
+            keras_internals.with_longer_jax_state(self.model, int(self.terms.need_memory)),
+        ):
             make_train_function()
         if self.terms.need_memory:
             self.model.train_function = self._remembering(self.model.train_function)
@@ -55,14 +57,10 @@ class StatelessUndoing(undoing.Undoing):
     def count(self) -> int:
         return 0 if self._memory is None or self._memory.counts is None else int(self._memory.counts[0])
 
-    @abc.abstractmethod
-    def _carried_over(self, memory: Carry) -> Carry | None:
-        """The last step's memory, ready for the next step, or `None` if it is lost."""
-
     def _remembering(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(step)
         def train_function(state: Sequence[Any], iterator: Any) -> Any:
-            memory = self._memory and self._carried_over(self._memory)
+            memory = self._memory and backend.trainer.carried_over(self._memory)
             logs, (*own, self._memory) = step((*state, memory or self._new_memory(state)), iterator)
             return logs, tuple(own)
 

@@ -284,7 +284,7 @@ def has_stock_train_step(model: keras.Model) -> bool:
 
 def uses_nnx() -> bool:
     """Whether NNX is on. Keras then takes `train_step` from the model's class, and not from the model."""
-    return getattr(keras.config, "is_nnx_enabled", bool)()
+    return keras.config.backend() == "jax" and getattr(keras.config, "is_nnx_enabled", bool)()
 
 
 def is_emptied(variable: keras.Variable) -> bool:

@@ -28,6 +28,10 @@ class Trainer:
     def mend_after_failed_step(self, model: keras.Model, error: BaseException, *arguments: Any) -> None:
         """Leaves the model usable after its `train_function`, which was given those arguments, has raised."""
 
+    def carried_over(self, state: Any) -> Any:
+        """State of ours that a stateless step has returned, ready for the next step, or `None` if it is lost."""
+        return state
+
     def checkpointing(self, engine: Any, io: Any) -> Any:
         """What `tf.train.Checkpoint` sees of an optimizer, or `None` on another framework."""
         return None

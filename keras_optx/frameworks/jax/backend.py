@@ -175,6 +175,10 @@ class JaxTrainer(Trainer):
     def mend_after_failed_step(self, model: keras.Model, error: BaseException, *arguments: Any) -> None:
         keras_internals.hand_back(model, arguments[0])
 
+    def carried_over(self, state: Any) -> Any:
+        """A step that fails may have deleted the arrays that were donated to it."""
+        return None if any(x.is_deleted() for x in jax.tree.leaves(state)[:1]) else state
+
     def joins_batches(self, epochs: Any) -> bool:
         """Newer versions of Keras stack the batches of a call."""
         can_stack = "super_batch" in inspect.signature(epochs.data_adapter.get_jax_iterator).parameters

@@ -43,6 +43,11 @@ class MlxTracing(Tracing):
 class MlxTrainer(Trainer):
     reads_batches_itself = True
 
+    def carried_over(self, state: Any) -> Any:
+        """Keras evaluates only its own state, so the lazy graph of ours would grow with every step."""
+        mx.eval(state)
+        return state
+
     def joins_batches(self, epochs: Any) -> bool:
         """Keras gives the batches of a call as a list, even if there is only one."""
         return True
