@@ -91,9 +91,10 @@ class Run:
     def _write(self, write: Callable[[dict[str, Any]], None]) -> None:
         keras_internals.attach_state(self._model)
         with keras_internals.strategy_scope(self._model):  # `write` reads the variables, which needs the scope too.
-            write(self._content())
+            write(self.content())
 
-    def _content(self) -> dict[str, Any]:
+    def content(self) -> dict[str, Any]:
+        """What a checkpoint holds. Its variables are read only as it is written."""
         return {"position": dataclasses.asdict(self._position), "callbacks": {}, "model": self._state.take()}
 
 
@@ -227,12 +228,12 @@ class ExactRun(Run):
         if has_signal:
             self._signals.pass_on()
 
-    def _content(self) -> dict[str, Any]:
+    def content(self) -> dict[str, Any]:
         self._warn_of(self._callbacks.obstacles())
         if not self._has_tried_saving:
             self._warn_of(backend.trainer.obstacles_to_resuming(self._model))
         self._has_tried_saving = True
-        return super()._content() | {
+        return super().content() | {
             "has_stopped": bool(self._model.stop_training and not (self._may_go_on or self._has_stopped_early())),
             "logs": {name: value for name, value in self._logs.items() if archive.is_plain(value)},
             "csv_logs": self._csv_logs.take(),
