@@ -13,7 +13,6 @@ from keras_optx.distribute.tables import wire
 from keras_optx.distribute.tables.client import Servers
 from keras_optx.distribute.tables.variable import RemoteVariable
 from keras_optx.frameworks.tensorflow import replicas
-from keras_optx.interface import keras_internals
 from keras_optx.settings.hyperparameters import Number, check_integer
 from keras_optx.state import blocks
 
@@ -21,7 +20,7 @@ _TIMEOUT = Number("(0, 86400]", fixed=True)
 
 
 class _TableLayer(keras.Layer):
-    """What Keras's `Embedding` does, around `_look_up`. The table is made at once, in the strategy's scope."""
+    """The base of our embedding layers. Subclasses define `_look_up`, and make the table in the constructor."""
 
     def __init__(self, input_dim: int, output_dim: int, initializer: Any, mask_zero: bool, **kwargs: Any) -> None:
         super().__init__(autocast=False, **kwargs)
@@ -169,7 +168,7 @@ class RemoteEmbedding(_TableLayer):
             table.write_rows(block, self._initializer_of_part(part)((len(block), self.output_dim), dtype=table.dtype))
         replicas.from_first([tf.zeros(())])  # The others wait until it is filled.
         self.embeddings = table
-        keras_internals.adopt_weight(self, table)
+        table.trainable = self.trainable  # After the layer has tracked it, so that it can be unfrozen later.
 
     def _look_up(self, rows: tf.Tensor) -> tf.Tensor:
         return self.embeddings.look_up(rows)

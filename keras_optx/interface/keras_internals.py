@@ -19,7 +19,6 @@ from keras_optx.interface.private import PrivateParts, describe_absence
 FOR_STEPS = PrivateParts(
     "its step",
     "keras:Layer._flatten_layers",
-    "keras:Layer._track_variable",
     stateless_scope="keras.src.backend.common.stateless_scope:get_stateless_scope",
     autocast_scope="keras.src.backend.common.variables:get_autocast_scope",
 )
@@ -31,7 +30,6 @@ FOR_FILES = PrivateParts(
     *(f"keras.src.saving.saving_lib:{name}" for name in (*_WALKERS, "load_weights_only", *_MODEL_LOADERS)),
     saving_lib="keras.src.saving:saving_lib",
 )
-FOR_FIT_ON_JAX = PrivateParts("`fit`", "keras:Model._get_jax_state")
 FOR_RESUMING = PrivateParts(
     "`Checkpoint`",
     *(
@@ -74,8 +72,8 @@ def wrap_loaders(
     of_model: Callable[..., Any],
     of_wrapper: Callable[..., Any],
 ) -> None:
-    """Wraps what walks through a model for a file, and what loads weights, a model, or an optimizer around others."""
-    if FOR_FILES.absence:  # Saving and loading say so.
+    """Wraps Keras's functions that walk through a model for a file, and that load weights, models and wrappers."""
+    if FOR_FILES.absence:  # Saving and loading then raise an error that names the missing part.
         return
     for name in _WALKERS:
         _wrap(FOR_FILES.saving_lib, name, of_walk)
@@ -161,7 +159,7 @@ def replace_optimizers(layer: keras.Layer, replacements: Mapping[int, keras.opti
 
 
 def _attributes_of(layer: keras.Layer) -> dict[str, Any]:
-    """A layer's attributes, without those in which TensorFlow lists the others again."""
+    """A layer's attributes, without TensorFlow's own lists of them."""
     return {name: value for name, value in vars(layer).items() if not name.startswith("_self_")}
 
 
@@ -256,6 +254,10 @@ def attach_state(model: keras.Model) -> bool:
     return not (sync and any(lost))
 
 
+def require_jax_state(model: keras.Model) -> None:
+    _attribute(model, "_jax_state_synced", "`fit`")
+
+
 def hand_back(model: keras.Model, state: Any) -> None:
     """Gives the variables the values in a JAX step's `state`. Keras would lose those if the step ends in an error."""
     if not model._jax_state_synced and not any(x.is_deleted() for x in keras.tree.flatten(state)):
@@ -296,7 +298,7 @@ def in_stateless_scope() -> bool:
 
 
 def in_any_scope() -> bool:
-    """Whether a variable's value may be another than the one that it holds."""
+    """Whether a stateless or autocast scope is open, in which `variable.value` may differ from the stored value."""
     return FOR_STEPS.stateless_scope() is not None or FOR_STEPS.autocast_scope() is not None
 
 
@@ -368,10 +370,6 @@ def strategy_scope(model: keras.Model | None) -> AbstractContextManager[Any]:
 def resume_at(model: keras.Model, epoch: int | None) -> None:
     _attribute(model, "_initial_epoch", "resuming")
     model._initial_epoch = epoch
-
-
-def adopt_weight(layer: keras.Layer, variable: keras.Variable) -> None:
-    layer._track_variable(variable)
 
 
 def stock_slots(optimizer: keras.optimizers.Optimizer) -> dict[str, tuple[list[Any], float]]:

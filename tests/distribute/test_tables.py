@@ -21,6 +21,13 @@ def _table(values, servers):
     return layer.embeddings
 
 
+def test_a_table_that_is_created_frozen_can_be_unfrozen(servers):
+    layer = ox.distribute.RemoteEmbedding(3, 2, servers=servers, trainable=False)
+    assert (len(layer.weights), layer.embeddings.trainable, layer.trainable_weights) == (1, False, [])
+    layer.trainable = True
+    assert [weight is layer.embeddings for weight in layer.trainable_weights] == [True]
+
+
 @pytest.mark.parametrize(
     "case",
     [

@@ -93,9 +93,9 @@ GROUPS = {
     f"{module.__name__.rpartition('.')[2]}.{name}": group
     for module in (keras_internals, *(pkgutil.resolve_name(f"keras_optx.frameworks.{BACKEND}.{h}") for h in _HOMES))
     for name, group in vars(module).items()
-    if isinstance(group, PrivateParts) and (BACKEND == "jax" or "JAX" not in name)
+    if isinstance(group, PrivateParts)
 }
-NEEDED = ("FOR_STEPS", "FOR_FILES", "FOR_FIT_ON_JAX", "FOR_CHECKPOINTS", "FOR_STRATEGIES", "FOR_RESUMING")
+NEEDED = ("FOR_STEPS", "FOR_FILES", "FOR_CHECKPOINTS", "FOR_STRATEGIES", "FOR_RESUMING")
 
 
 @pytest.mark.parametrize("path", sorted({path for group in GROUPS.values() for path in group.paths.values()}))
@@ -137,7 +137,6 @@ def _restore_a_checkpoint(model, folder):
 
 USES = {
     "FOR_FILES": lambda model, folder: model.save_weights(folder / "run.weights.h5"),
-    "FOR_FIT_ON_JAX": lambda model, folder: fit(model),
     "FOR_RESUMING": lambda model, folder: fit(model, callbacks=[ox.callbacks.Checkpoint(folder)]),
     "FOR_CHECKPOINTS": _restore_a_checkpoint,
 }
@@ -158,6 +157,15 @@ def test_resuming_without_an_initial_epoch_names_the_version():
     del model._initial_epoch
     with pytest.raises(NotImplementedError, match=f"keras {keras.__version__} has no `Sequential._initial_epoch`"):
         keras_internals.resume_at(model, 1)
+
+
+@pytest.mark.only("jax")
+def test_fit_on_jax_without_its_state_names_the_version():
+    model = small_model()
+    model.compile(ox.Adam(), "mse")
+    del model._jax_state_synced
+    with pytest.raises(NotImplementedError, match=f"keras {keras.__version__} has no `Sequential._jax_state_synced`"):
+        fit(model)
 
 
 @pytest.mark.only("torch")

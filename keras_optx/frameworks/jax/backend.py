@@ -169,7 +169,7 @@ class JaxTrainer(Trainer):
     is_stateless = donates_state = True
 
     def preparing_to_train(self, model: Any, tables: Callable[[], Tables]) -> AbstractContextManager[Any]:
-        keras_internals.FOR_FIT_ON_JAX.require()
+        keras_internals.require_jax_state(model)
         return super().preparing_to_train(model, tables)
 
     def mend_after_failed_step(self, model: keras.Model, error: BaseException, *arguments: Any) -> None:
