@@ -26,7 +26,7 @@ def _suffix_of(process: int) -> str:
 
 
 class Folder:
-    """Each process has files of its own, unless `is_shared`: then all read those that the first one writes."""
+    """Reads and writes checkpoints. Each process has its own, or with `is_shared` all read the first process's."""
 
     def __init__(self, path: Path, keep: int, model: keras.Model, is_shared: bool = False) -> None:
         self._path, self._keep, self._model, self._is_shared = path, keep, model, is_shared
@@ -67,7 +67,7 @@ class Folder:
         candidates, damage, found = self._numbers(), [], None
         while True:
             while candidates and (found is None or found[0] != self._file(candidates[-1])):
-                files.close()  # One that is passed over gets renamed, which Windows refuses while it is open.
+                files.close()  # A file that is passed over gets renamed, which Windows refuses while it is open.
                 try:
                     found = self._file(candidates[-1]), self._read(candidates[-1], files)
                 except archive.DamagedError as error:
@@ -121,7 +121,7 @@ class Folder:
             return warnings.warn(f"The checkpoint '{path}' was not saved: {cause}. Earlier ones stay.", stacklevel=2)
         self._newest, self._failures = self._newest + 1, 0
         for number in self._own_numbers()[: -self._keep]:
-            with contextlib.suppress(PermissionError):  # On Windows, another program has it open. It goes next time.
+            with contextlib.suppress(PermissionError):  # Windows keeps an open file. The next save tries again.
                 self._file(number).unlink()
 
     def _write(self, write: Callable[[Path, Any], None], run: dict[str, Any]) -> str | None:

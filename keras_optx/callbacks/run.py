@@ -114,7 +114,7 @@ class ExactRun(Run):
             self._csv_logs.append_within(scope)
         self._epochs = min(fit.epochs, keras.config.max_epochs() or fit.epochs)
         self._logs: dict[str, Any] = {}  # Of the last batch.
-        self._obstacles: set[str] = set()  # Those that the user has been told of.
+        self._obstacles: set[str] = set()  # The reasons for an inexact resume that have been warned of.
         self._is_due = self._is_cut_short = self._has_tried_saving = False
         self._may_go_on = False  # Whether a stop is only a pause, since it follows a signal or a request to pause.
         self.is_asked_to_pause = False
@@ -201,10 +201,10 @@ class ExactRun(Run):
         self._is_due |= self._every is not None and position.batches_in_all // self._every > before // self._every
         ends_epoch = done >= (position.batches_per_epoch or done + 1)
         ends_run = self._model.stop_training and not self._may_go_on
-        if not (ends_epoch or ends_run):  # Those wait for the validation, and for the callbacks to end the epoch.
+        if not (ends_epoch or ends_run):  # Otherwise `end_epoch` saves, after the validation and the callbacks.
             self._save_if(self._is_due or self._model.stop_training)
             self._is_cut_short = self._model.stop_training  # The handler of a signal may only now have set it.
-        if not self._has_tried_saving:  # Now, and not hours into the run.
+        if not self._has_tried_saving:  # A folder that cannot take a file fails now, and not hours into the run.
             self._write(self._folder.check_takes)
 
     def end_epoch(self, epoch: int) -> None:

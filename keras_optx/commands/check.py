@@ -74,9 +74,8 @@ class _Linear(keras.Model):
         for table in tables:
             # Keras's optimizers get a dense gradient, since on TensorFlow they square a repeated row's parts apart.
             rows = ops.take(table if self.looks_up else table * 1, ids, axis=0)
-            signs = np.resize(
-                np.array([1, -1, -1], "float32"), table.shape[1]
-            )  # Equal sizes, so `rowwise` changes nothing.
+            # The signs have equal sizes, so that `rowwise` changes nothing.
+            signs = np.resize(np.array([1, -1, -1], "float32"), table.shape[1])
             total += ops.sum(ops.cast(rows, "float32") * ops.outer(by_lookup, signs))
         return ops.reshape(total, (1, 1))
 
@@ -101,9 +100,8 @@ def _train(case: _Case, mode: str | None, jit_compile: bool, rows: int, timed_st
         optimizer = getattr(keras.optimizers, case.name)(0.1, **case.shared)
     model.compile(optimizer, lambda _, output: output, jit_compile=jit_compile)
     random = np.random.default_rng(0)
-    ids = (random.zipf(1.5, (1, _LOOKUPS)) % rows).astype(
-        "int32"
-    )  # Every step has the same, so `lazy` changes nothing.
+    # Every step looks up the same rows, so that `lazy` changes nothing.
+    ids = (random.zipf(1.5, (1, _LOOKUPS)) % rows).astype("int32")
 
     def timed_step() -> float:
         by_row, by_column, by_lookup = (

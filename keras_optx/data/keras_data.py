@@ -56,7 +56,7 @@ class Reader:
         self._short_call_ends_epoch = backend.trainer.reads_batches_itself and not self._is_joined
 
     def _let_go(self) -> None:
-        """Ends the data's workers with `fit`. Left to the garbage collector, each would stall it for seconds."""
+        """Ends the data's workers when `fit` ends. Each would otherwise stall the garbage collector for seconds."""
         self._epochs._current_iterator = self._epochs._epoch_iterator = None
         del self._epochs, self._last_read, self.source
 
@@ -100,7 +100,7 @@ class Reader:
         Before 3.16, Keras shuffles arrays on TensorFlow with its global seed, and there may be none.
         """
         epochs, adapter = self._epochs, self._epochs.data_adapter
-        counts_epochs = hasattr(adapter, "_epoch")  # And then shuffles by that count.
+        counts_epochs = hasattr(adapter, "_epoch")  # Such an adapter seeds its shuffle by that count.
         if not self._uses_tf_data or not getattr(adapter, "_shuffle", False) or counts_epochs:
             return None
         epochs._distributed_dataset = None  # It holds a copy of the arrays.
@@ -117,7 +117,7 @@ class Reader:
         """Goes through a finished epoch. A file of 0.2.0 does not have its `extent`."""
         epochs = self._epochs
         length, size = extent or (self.declared_batches_per_epoch or 0, epochs.steps_per_execution)
-        size = epochs.steps_per_execution if backend.trainer.is_stateless else size  # Its iterator may stack them.
+        size = epochs.steps_per_execution if backend.trainer.is_stateless else size  # Its data may join the batches.
         # A short last call may run the data's `on_epoch_end` straight after reading, before `Moment.END`.
         has_short_call = self._short_call_ends_epoch and (epochs.num_batches or 0) % size
         with overriding(epochs, steps_per_execution=size):
@@ -152,7 +152,7 @@ class Reader:
             self._is_within_pass = False
 
     def pass_batches(self, count: int, reach: Reach, logs: dict[str, Any]) -> None:
-        """Has the epoch that is beginning go on after `count` batches. `logs` are those of the last of them."""
+        """Skips the first `count` batches of the epoch that is beginning. `logs` are the last skipped batch's."""
         epochs, size = self._epochs, self._epochs.steps_per_execution
         steps = self._begin_epoch(reach)
         read: list[Any] = []

@@ -59,7 +59,7 @@ class Carry(NamedTuple):
     """What one batch hands to the next."""
 
     windows: Sequence[Window | None]  # One for each value.
-    counts: Tensor | None  # Of the batches that were undone, and of those in this step that were not.
+    counts: Tensor | None  # The number of undone batches so far, and of kept batches in this step.
 
 
 class Undoing(abc.ABC):
@@ -112,11 +112,11 @@ class Undoing(abc.ABC):
             (steps_before, tallies_before), (steps, tallies) = before[2 * i : 2 * i + 2], after[2 * i : 2 * i + 2]
             is_bad = tallies[_SKIPPED] > tallies_before[_SKIPPED]
             is_named = engine in self.terms.named
-            if not is_named:  # Statistics that never moved again could themselves be what keeps the skips going.
+            if not is_named:  # After many skips in a row, stop undoing: stale statistics may be their cause.
                 is_bad = is_bad & (tallies[_IN_A_ROW] <= MANY_SKIPS)
             was_seen = steps > steps_before  # Guards never see a batch that overflows under loss scaling.
             skipped.append(is_bad & was_seen)
-            # Mostly the scale is at fault. But it may be a spike, which a guard with a limit is there to keep out.
+            # An overflow is mostly the loss scale's fault, but may be a spike that a guard with a limit must keep out.
             if engine.is_scaled and (is_named or any(map(guards.skips_spikes, engine.guards))):
                 dropped.append(is_bad & ~was_seen)
             if self.terms.need_memory:
@@ -125,7 +125,7 @@ class Undoing(abc.ABC):
 
 
 def optimizers_of_step(model: keras.Model) -> list[keras.optimizers.Optimizer]:
-    """A `train_step` of one's own, such as a GAN's, may use any optimizer that the model holds."""
+    """The optimizers that a model's step may use. A custom `train_step`, as a GAN's, may use any that the model has."""
     if keras_internals.has_stock_train_step(model) or not Stepper.any_exists():
         return [] if (compiled := getattr(model, "optimizer", None)) is None else [compiled]
     return keras_internals.optimizers_in(model)

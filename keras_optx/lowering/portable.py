@@ -48,9 +48,9 @@ class PortableJobs(Lowering):
 
     def lower(self, job: Job) -> Runner:
         whole = PortableLowering()
-        if job.program.on_matrices:  # TensorFlow's own decompositions are up to 60 times as fast as XLA's.
-            return whole.lower(job)
         runner = whole.lower(job)
+        if job.program.on_matrices:  # TensorFlow's own decompositions are up to 60 times as fast as XLA's.
+            return runner
 
         def run(gradients: list[Any], scalars: list[Tensor]) -> list[Tensor]:
             with whole.checked(gradients, job.targets[: len(gradients)]) as checked:
@@ -124,7 +124,7 @@ def _run(job: Job, gradients: Sequence[Any], scalars: Sequence[Tensor]) -> list[
         for i, (columns, gradient) in enumerate(zip(job.columns, own, strict=True))
     ]
     buckets.fill_in(program, visitors, hoisted)
-    visits = [visitors.pop(0).visit() for _ in range(count)]  # Each lets go of its values.
+    visits = [visitors.pop(0).visit() for _ in range(count)]  # Dropping each visitor frees its temporaries.
     if program.handed_on is not None:
         return [handed_on for ((handed_on,),) in visits]
     results = []

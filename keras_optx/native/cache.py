@@ -75,7 +75,7 @@ class Artifact(abc.ABC):
                 content, finished = self.make(Path(aside)), Path(aside, "finished")
                 finished.write_bytes(content)
                 finished.replace(path)
-                # Within the file, it would void the signature that macOS asks for.
+                # The seal is a separate file, since adding it to the library would void the signature for macOS.
                 path.with_suffix(".seal").write_bytes(self._seal(content))
         return path
 

@@ -25,7 +25,7 @@ class OpenMp(ctypes.Structure):
 
 
 class HostLibrary(Library):
-    """A wheel for one system brings it built, as `tools/wheels.py` does it."""
+    """The host library, which a wheel from `tools/wheels.py` holds already built."""
 
     def __init__(self, compiler: Compiler) -> None:
         flags, announcement = ["-O2", *compiler.runtime_flags], "building the native library, once (a few seconds)."

@@ -28,7 +28,7 @@ _TIME_LIMIT_SECONDS = 900
 
 
 def read(source: str | Path) -> str:
-    """A path is absolute, or else among our sources."""
+    """The text of a source file. A relative path starts from `SOURCES`."""
     return (SOURCES / source).read_text("utf-8")
 
 

@@ -28,14 +28,14 @@ class NotFiniteError(ValueError):
 
 
 class Finite:
-    """A variable that is to be saved only if it is."""
+    """Marks a variable whose NaN or infinity makes `write` raise a `NotFiniteError`."""
 
     def __init__(self, variable: Variable) -> None:
         self.variable = variable
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is data that comes back as it was."""
+    """Whether `value` consists only of numbers, text, arrays and plain collections, which an archive restores."""
     if type(value) is dict:
         return all(map(is_plain, value.items()))
     if type(value) in (list, tuple):
@@ -46,7 +46,7 @@ def is_plain(value: Any) -> bool:
 
 
 def write(path: Path, nest: Any) -> None:
-    """The file appears whole or not at all, even if the power fails."""
+    """Writes `nest` to a file that appears whole or not at all, even if the power fails."""
     _write_through(path.with_suffix(".partial"), path, nest)
 
 
@@ -125,7 +125,7 @@ def _pieces(source: Any) -> Iterator[np.ndarray]:
 
 
 def read(archive: zipfile.ZipFile) -> Any:
-    """The nest, whose arrays stay in the file until they are used. It checks the checksum of everything first."""
+    """Verifies all checksums, and returns the saved nest, whose arrays stay in the file until they are used."""
     try:
         if damaged := archive.testzip():
             raise DamagedError(f"its part '{damaged}' has a wrong checksum")
@@ -174,7 +174,7 @@ class InArchive(blocks.Unread):
             return np.asarray(self._next(member, self.shape), dtype)
 
     def restore_into(self, variable: Variable) -> bool:
-        """Rows that servers hold go there a block at a time."""
+        """Sends the rows of a remote table to its servers, a block at a time. Returns whether `variable` is one."""
         if isinstance(variable, Remote):
             with self._archive.open(self._name) as member:
                 for rows in variable.blocks():

@@ -59,7 +59,7 @@ class RemoteVariable(keras.Variable, Remote):
 
         @tf.custom_gradient
         def fetch(stand_in: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.IndexedSlices]]:
-            with tf.control_dependencies([stand_in]):  # A step's last act is to write it.
+            with tf.control_dependencies([stand_in]):  # So the fetch follows the last step, which ends by writing it.
                 values = in_python(self.read_rows, [rows], self.dtype, [None, *self._shape[1:]])
             shape = tf.constant(self._shape, tf.int64)
             return values, lambda gradient: tf.IndexedSlices(tf.convert_to_tensor(gradient), rows, shape)

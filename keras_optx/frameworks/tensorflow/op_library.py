@@ -22,7 +22,7 @@ _loading = threading.Lock()
 class OpLibrary(NamedTuple):
     ops: Any
     kernels: Registry
-    why_not_cpp: str | None = None  # Those on the C interface have no GPU.
+    why_not_cpp: str | None = None  # Set if the ops are those on the C interface, which cannot use a GPU.
 
 
 def cpp_library() -> Library:

@@ -38,7 +38,7 @@ class Pack(tf.saved_model.experimental.TrackableResource):
 
 class _Packs(dict[tuple[int, ...], Pack]):
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the variable that holds them has none."""
+        """Leaves the packs out when the variable that holds them is copied or pickled."""
         return _Packs, ()
 
 

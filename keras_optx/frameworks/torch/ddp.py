@@ -28,7 +28,7 @@ _exchanges: "weakref.WeakKeyDictionary[Any, _Exchange]" = weakref.WeakKeyDiction
 
 
 def send_by_rows(parallel: Any, tables: Sequence[Sequence[Tensor]] | None, is_new: bool) -> None:
-    """Has `Tables` averaged by rows, alike in every process. With a communication hook, only those that need it."""
+    """Has every process average the gradients of `tables` by rows. With a communication hook, only the lazy tables."""
     if parallel not in _exchanges:
         is_supported = not lookups.FOR_ROWS.absence and all(hasattr(parallel, name) for name in PRIVATE_PARTS)
         if tables is None or not is_supported:

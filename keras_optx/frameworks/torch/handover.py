@@ -93,7 +93,7 @@ class _Uses(torch.overrides.TorchFunctionMode):
             self._by_memory.setdefault(x.untyped_storage().data_ptr(), []).append(position)
 
     def forget(self) -> None:
-        """Nodes keep the tensors that they have saved alive."""
+        """Drops the references to autograd's nodes, which keep their saved tensors alive."""
         self.found, self.hooked = [], set()
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
