@@ -1,123 +1,159 @@
-"""How soon each optimizer reaches a tuned AdamW's held-out loss: `python benchmarks/fewer_steps.py [TASK ...]`.
+"""`recommended()` against "adam" and a tuned stock AdamW: `python benchmarks/fewer_steps.py [TASK ...]`.
 
-Each one, at each of a few budgets of steps, gets a schedule that ends there, and a search over rates that are a factor
-of 2 apart until the best has a worse one on each side. That rate then runs on three seeds. Runs are kept in a file, so
-the script goes on where it was stopped. Seconds are measured last, with the optimizers taking turns, so that a machine
-whose speed drifts treats them alike.
+Runs are kept in a file, so the script goes on where it was stopped. Seconds come from short runs that take turns, and
+are measured last, so that a machine whose speed drifts treats both sides alike.
 """
 
 import argparse
 import functools
+import math
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 os.environ.setdefault("KERAS_BACKEND", "jax")  # Where stock Keras is fastest.
 
+import everyday
 import keras
 import numpy as np
 import tasks
-from matplotlib import pyplot, ticker
-from trainer import SEEDS, Journal, Trainer, best_rate, paces_of
+from matplotlib import pyplot
+from trainer import SCHEDULES, SEEDS, Journal, adamw, best_rate, geometric_mean, train
 
 import keras_optx as ox
 
-FIRST_RATE, DECAY, TIMED_STEPS = 0.005, 0.1, 100
-BASELINE = "Stock AdamW"
-TASKS = {
+LONG = {
     "text": lambda: tasks.text()._replace(batch_size=32, steps=800),
     "images": tasks.images,
     "table": lambda: tasks.table()._replace(steps=1600),
+    "code": tasks.code,
+    "series": tasks.series,
+    "flights": tasks.flights,
+    "residual": tasks.residual,
 }
-
-
-class Entrant(NamedTuple):
-    make: object
-    budgets: tuple  # As shares of the task's steps.
-    rate: float | None = None  # If it is not tuned.
-
-
-_SHORTER = (0.25, 0.35, 0.5, 0.7, 1.0)
-ENTRANTS = {
-    BASELINE: Entrant(lambda rate: keras.optimizers.AdamW(rate, DECAY, beta_2=0.99), (1.0,)),
-    "Muon": Entrant(lambda rate: ox.Muon(rate, flatten=True, weight_decay=DECAY, adam_weight_decay=DECAY), _SHORTER),
-    "SOAP": Entrant(lambda rate: ox.SOAP(rate, weight_decay=DECAY), _SHORTER),
-    "Shampoo": Entrant(lambda rate: ox.Shampoo(rate, weight_decay=DECAY), _SHORTER),
-    "Cautious AdamW": Entrant(lambda rate: ox.AdamW(rate, DECAY, beta_2=0.99, cautious=True), (0.7, 1.0)),
-    "Prodigy": Entrant(lambda rate: ox.Prodigy(rate, weight_decay=DECAY), (1.0,), rate=1.0),
-    "Prodigy, corrected": Entrant(
-        lambda rate: ox.Prodigy(rate, beta_2=0.99, bias_correction=True, weight_decay=DECAY), (1.0,), rate=1.0
-    ),
+SETS = {
+    "Everyday, tuned on": {task.__name__: task for task in everyday.TUNED_ON},
+    "Everyday, set aside": {task.__name__: task for task in everyday.SET_ASIDE},
+    "Long": LONG,
 }
-
-
-class Result(NamedTuple):
-    rate: float
-    finals: list  # The last loss of each seed.
-    steps: np.ndarray  # This and the next have one entry for each reading.
-    losses: np.ndarray
+TASKS = {name: task for own in SETS.values() for name, task in own.items()}
+FIRST_RATES = {"text": 0.005, "table": 0.04, "code": 0.00125, "series": 0.02, "flights": 0.04}  # Otherwise 0.01.
+UNTUNED = {"adam": lambda: "adam", "recommended": ox.recommended}
+TIMED_EPOCHS, TURNS = 4, 3
+PLOTTED = ("hotels", "digits", "weather")
 
 
 class Contest:
-    def __init__(self, task_name, path):
-        self._name, self._task, self._journal = task_name, TASKS[task_name](), Journal(path)
-        self._trainer = functools.cache(lambda name: Trainer(self._task, ENTRANTS[name].make))
+    """The runs of one task."""
 
-    def _run(self, name, steps, rate, seed):
-        key = f"{self._name}, {name}, {steps} steps, rate {rate:g}, seed {seed}"
-        return self._journal.result(key, lambda: self._trainer(name).run(rate, seed, steps))
+    def __init__(self, name, journal):
+        self.name, self._journal = name, journal
+        self._seeds = SEEDS[:1] if name == "code" else SEEDS  # Each of its runs takes minutes.
 
-    def _result(self, name, share, first_rate):
-        steps = round(share * self._task.steps)
-        rate = ENTRANTS[name].rate or best_rate(lambda r: self._run(name, steps, r, SEEDS[0])["losses"][-1], first_rate)
-        runs = [self._run(name, steps, rate, seed) for seed in SEEDS]
-        losses = np.array([run["losses"] for run in runs])
-        return Result(rate, list(losses[:, -1]), np.array(runs[0]["steps"]), losses.mean(0))
+    @functools.cached_property
+    def _task(self):
+        return TASKS[self.name]()
 
-    def results(self, name, goal=0.0):
-        """The shortest run that reaches `goal`, or else the longest; and before it the next shorter, if any."""
-        budgets, tried, rate = ENTRANTS[name].budgets, {}, FIRST_RATE
-        index = (len(budgets) - 1) // 2
-        while 0 <= index < len(budgets) and index not in tried:
-            tried[index] = result = self._result(name, budgets[index], rate)
-            rate, index = result.rate, index + (-1 if result.losses[-1] <= goal else 1)
-        last = min((index for index in tried if tried[index].losses[-1] <= goal), default=max(tried))
-        return [tried[index] for index in (last - 1, last) if index in tried]
+    def _result(self, key, measure):
+        return self._journal.result(f"{self.name}, {key}", measure)
 
-    def paces(self, by_name):
-        def seconds_of(name, turn):  # A timed run has a seed of its own, and so is no other's.
-            return self._run(name, TIMED_STEPS, by_name[name][-1].rate, 100 + turn)["seconds"][-1]
+    def runs(self, entrant):
+        def run(seed):
+            return self._result(f"{entrant}, seed {seed}", lambda: train(self._task, UNTUNED[entrant](), seed))
 
-        return paces_of(seconds_of, list(by_name), TIMED_STEPS)
+        return list(map(run, self._seeds))
+
+    def _of_adamw(self, schedule, rate, seed=SEEDS[0]):
+        def measure():
+            return train(self._task, adamw(schedule, rate, self._task.steps), seed)
+
+        return self._result(f"AdamW, {schedule}, rate {rate:g}, seed {seed}", measure)
+
+    def tuned_runs(self):
+        """The runs of AdamW at the schedule and the rate that gave the first seed its best validation loss."""
+
+        def loss(schedule, rate):
+            losses = self._of_adamw(schedule, rate)["losses"]
+            return losses[-1] if self.name in LONG else min(losses)
+
+        rates, rate = {}, FIRST_RATES.get(self.name, 0.01)
+        for schedule in SCHEDULES:
+            rates[schedule] = rate = best_rate(functools.partial(loss, schedule), rate)
+        best = min(rates.items(), key=lambda choice: loss(*choice))
+        return [self._of_adamw(*best, seed) for seed in self._seeds]
+
+    @functools.cached_property
+    def paces(self):
+        """For each entrant, the seconds of its first epoch, which includes compiling, and of each later one."""
+
+        def seconds(entrant, turn):
+            def measure():
+                keras.backend.clear_session()
+                return train(self._task, UNTUNED[entrant](), turn, 2 if self.name in LONG else TIMED_EPOCHS)["seconds"]
+
+            ends = self._result(f"{entrant}, seconds, turn {turn}", measure)
+            return ends[0], np.median(np.diff(ends))
+
+        turns = [[seconds(entrant, turn) for entrant in UNTUNED] for turn in range(TURNS)]
+        return dict(zip(UNTUNED, np.median(turns, 0), strict=True))
+
+    def seconds(self, entrant, epochs):
+        first, later = self.paces[entrant]
+        return first + (epochs - 1) * later
+
+    def epochs_to_adams_best(self):
+        """For "adam" and for ours, by the mean of the seeds' lowest validation losses so far. Ours may be infinite."""
+        stock, ours = (_lowest_so_far(self.runs(entrant)) for entrant in UNTUNED)
+        own_best = np.mean([np.argmin(run["losses"]) + 1 for run in self.runs("adam")])
+        return own_best, next((epoch for epoch, loss in enumerate(ours, 1) if loss <= stock[-1]), math.inf)
+
+    def figures(self):
+        stock, tuned, ours = (
+            np.mean([run["test"] for run in runs])
+            for runs in (self.runs("adam"), self.tuned_runs(), self.runs("recommended"))
+        )
+        theirs, own = self.epochs_to_adams_best()
+        return {
+            "Our loss": ours,
+            'Against `"adam"`': ours / stock,
+            "Against tuned AdamW": ours / tuned,
+            "Time of an epoch": self.paces["recommended"][1] / self.paces["adam"][1],
+            "Epochs to Adam's best": own / theirs,
+            "Seconds to it": self.seconds("recommended", own) / self.seconds("adam", theirs),
+        }
 
 
-def _row(task, name, by_name, paces):
-    results, (baseline,) = by_name[name], by_name[BASELINE]
-    last, goal, reached = results[-1], baseline.losses[-1], "Not reached | "
-    if last.losses[-1] <= goal:  # Between the finished runs on either side of it.
-        steps = np.interp(goal, *zip(*((result.losses[-1], result.steps[-1]) for result in results[::-1]), strict=True))
-        share, is_bound = steps / baseline.steps[-1], len(results) == 1 and name != BASELINE
-        reached = f"{'≤ ' * is_bound}{share:.2f} | {'≥ ' * is_bound}{paces[BASELINE] / paces[name] / share:.2f}x"
-    loss = f"{last.losses[-1]:.4g} ± {np.ptp(last.finals) / 2:.1g}"
-    return f"| {task} | {name} | {last.rate:g} | {last.steps[-1]} | {loss} | {1e3 * paces[name]:.1f} | {reached} |"
+def _lowest_so_far(runs):
+    length = max(len(run["losses"]) for run in runs)
+    padded = [np.pad(run["losses"], (0, length - len(run["losses"])), "edge") for run in runs]
+    return np.minimum.accumulate(padded, 1).mean(0)
 
 
-def _plot(by_task, path):
-    figure, grid = pyplot.subplots(2, len(by_task), figsize=(4 * len(by_task), 6), squeeze=False, layout="constrained")
-    for column, (task, (by_name, paces)) in zip(grid.T, by_task.items(), strict=True):
-        baseline = by_name[BASELINE][0]
-        lowest = min(results[-1].losses[-1] for results in by_name.values())
-        for axes, key in zip(column, ("steps", "seconds"), strict=True):
-            for name, results in by_name.items():
-                along = results[-1].steps * (paces[name] if key == "seconds" else 1)
-                axes.plot(along, results[-1].losses, label=name, marker="o", markevery=[-1])
-            axes.axhline(baseline.losses[-1], color="grey", linewidth=0.5)
-            axes.set(xlabel=key.capitalize(), xlim=0, ylim=(0.98 * lowest, baseline.losses[1]))
-            axes.yaxis.set_major_locator(ticker.MaxNLocator(5))
-        column[0].set_title(task.capitalize())
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(ENTRANTS))
-    figure.supylabel("Held-out loss")
-    figure.savefig(path, dpi=80)
+def _print_table(contests):
+    rows = {name: contest.figures() for name, contest in contests.items()}
+    columns = list(next(iter(rows.values())))
+    print(f"| Task | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for title, names in SETS.items():
+        if own := {name: list(rows[name].values()) for name in names if name in rows}:
+            for name, (loss, *ratios) in own.items():
+                cells = ("never" if math.isinf(ratio) else f"{ratio:.2f}" for ratio in ratios)
+                print(f"| {name} | {loss:.4g} | {' | '.join(cells)} |")
+            means = (geometric_mean(ratios[np.isfinite(ratios)]) for ratios in np.array([*own.values()]).T[1:])
+            print(f"| **{title}** | | {' | '.join(f'**{mean:.2f}**' for mean in means)} |")
+
+
+def _plot(contests, path):
+    figure, row = pyplot.subplots(1, len(contests), figsize=(3.4 * len(contests), 3), layout="constrained")
+    for axes, contest in zip(row, contests, strict=True):
+        for entrant, label, colour in zip(UNTUNED, ('"adam"', "ox.recommended()"), ("grey", "C0"), strict=True):
+            for number, run in enumerate(contest.runs(entrant)):
+                seconds = contest.seconds(entrant, np.arange(len(run["losses"])) + 1)
+                axes.semilogy(seconds, run["losses"], colour, linewidth=1.2, label=None if number else label)
+        axes.set(title=contest.name.capitalize(), xlabel="Seconds", xlim=0)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
+    row[0].set_ylabel("Validation loss")
+    row[0].legend()
+    figure.savefig(path, dpi=90)
 
 
 def main():
@@ -128,18 +164,14 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.tasks) - TASKS.keys():
         parser.error(f"no such task: {', '.join(unknown)}")
-    by_task = {}
-    for task in arguments.tasks or TASKS:
-        contest = Contest(task, arguments.runs)
-        goal = contest.results(BASELINE)[0].losses[-1]
-        by_name = {name: contest.results(name, goal) for name in ENTRANTS}
-        by_task[task] = by_name, contest.paces(by_name)
-    print("| Task | Optimizer | Rate | Steps | Held-out loss | ms a step | Steps to AdamW's loss | Sooner by |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|")
-    for task, (by_name, paces) in by_task.items():
-        for name in by_name:
-            print(_row(task, name, by_name, paces))
-    _plot(by_task, arguments.plot)
+    journal = Journal(arguments.runs)
+    contests = {name: Contest(name, journal) for name in arguments.tasks or TASKS}
+    for contest in contests.values():
+        contest.tuned_runs()
+        contest.epochs_to_adams_best()
+    _print_table(contests)
+    if contests.keys() >= set(PLOTTED):
+        _plot([contests[name] for name in PLOTTED], arguments.plot)
 
 
 if __name__ == "__main__":

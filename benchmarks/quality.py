@@ -2,7 +2,7 @@
 
 import numpy as np
 import tasks
-from trainer import SEEDS, Trainer
+from trainer import SEEDS, cosine, train
 
 import keras_optx as ox
 
@@ -18,8 +18,8 @@ def main():
     for name, (new_task, rate, arguments) in TASKS.items():
         task, means = new_task(), {}
         for dtype in ("float32", "bfloat16", "8bit"):
-            trainer = Trainer(task, lambda rate, a=arguments, d=dtype: ox.AdamW(rate, slot_dtype=d, **a))
-            losses = [trainer.run(rate, seed)["losses"][-1] for seed in SEEDS]
+            optimizers = (ox.AdamW(cosine(rate, task.steps), slot_dtype=dtype, **arguments) for _ in SEEDS)
+            losses = [train(task, optimizer, seed)["test"] for optimizer, seed in zip(optimizers, SEEDS, strict=True)]
             means[dtype], listed = np.mean(losses), ", ".join(f"{loss:.4f}" for loss in losses)
             print(f"| {name} | {dtype} | {listed} | {means[dtype] / means['float32'] - 1:+.2%} |", flush=True)
 
