@@ -14,8 +14,11 @@ import keras
 from keras_optx.base.loss_scale import new_wrapper
 from keras_optx.base.optimizer import Parts, parts_within, release_of
 from keras_optx.callbacks import fitting
-from keras_optx.engine import averaging, lookups, train_function, training, undoing
+from keras_optx.engine import Engine, averaging, lookups, train_function, training, undoing
 from keras_optx.interface import backend, keras_internals
+from keras_optx.recommendation.first_batch import Chooser
+from keras_optx.recommendation.optimizer import Recommended
+from keras_optx.recommendation.run import RecommendedRun
 from keras_optx.saving import loaders
 
 
@@ -37,6 +40,10 @@ def _compiled(model: keras.Model) -> list[Parts]:
     return parts_within(getattr(model, "optimizer", None))
 
 
+def _recommended_engines(model: keras.Model) -> list[Engine]:
+    return [parts.engine for parts in _compiled(model) if isinstance(parts.engine.pipeline.owners[0], Recommended)]
+
+
 def _compile(original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any) -> None:
     call = _bound(original, self, *args, **kwargs) if backend.trainer.has_uncompiled_graphs else None
     if call and call.arguments.get("jit_compile", "auto") == "auto" and _decomposes(call.arguments.get("optimizer")):
@@ -54,7 +61,8 @@ def _decomposes(optimizer: Any) -> bool:
 def _fit(original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
     if (call := _bound(original, self, *args, **kwargs)) is None:
         return original(self, *args, **kwargs)  # Keras refuses the arguments in its own words.
-    return fitting.run(original, self, call)
+    engines = _recommended_engines(self)
+    return fitting.run(original, self, call, [RecommendedRun(engines)] if engines else [])
 
 
 def _build(original: Callable[..., Any], /, self: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +89,8 @@ def _make_train_function(
     is_forced = bool(args[0] if args else kwargs.get("force"))
     releases = [release_of(parts.engine.owner) for parts in _compiled(self)]
     make = functools.partial(original, self, *args, **kwargs)
-    return train_function.install(self, make, is_forced, releases, undoing_class)
+    chooser = Chooser(self, engines) if (engines := _recommended_engines(self)) else None
+    return train_function.install(self, make, is_forced, releases, undoing_class, chooser)
 
 
 def _bound(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> inspect.BoundArguments | None:

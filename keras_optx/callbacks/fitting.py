@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -18,11 +18,14 @@ from keras_optx.interface.overriding import overriding
 from keras_optx.saving import loaders
 
 
-def run(keras_fit: Callable[..., Any], model: keras.Model, call: inspect.BoundArguments) -> Any:
-    """Calls `keras_fit` with the arguments in `call`, within a new `Fit`."""
+def run(
+    keras_fit: Callable[..., Any], model: keras.Model, call: inspect.BoundArguments, automatic: Sequence[Callback]
+) -> Any:
+    """Calls `keras_fit` with the arguments in `call` and the `automatic` callbacks, within a new `Fit`."""
     arguments = call.arguments
     given = arguments.get("callbacks")
     listed = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else keras.tree.flatten(given or [])
+    listed = [*automatic, *listed]
     named = [callback.optimizer for callback in listed if isinstance(callback, OptimizerCallback)]
     ours = parts_within(getattr(model, "optimizer", None), *named)
     engines, initial_epoch = [parts.engine for parts in ours], arguments.get("initial_epoch") or 0

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 
 from keras_optx.data.data_sources import DataSource, source_of
+from keras_optx.engine import training
 from keras_optx.interface import backend
 from keras_optx.interface.keras_internals import FOR_RESUMING
 from keras_optx.interface.overriding import overriding
@@ -160,6 +161,7 @@ class Reader:
             if not (read := self._read(step[-1])):
                 steps = iter(())
                 break
+            self._offer_to_sample(read[0])
         if read and count % size and (rest := self._without_first(count % size, read)):
             steps = itertools.chain(self._short_call(step, rest), steps)
         # The data may turn out to have no more batches, and then Keras would have no logs for the epoch.
@@ -168,6 +170,12 @@ class Reader:
         else:
             self._replace_once(self._model, "_get_metrics_result_or_logs", lambda original, own: original(own or logs))
         self._replace_once(epochs, "_enumerate_iterator", lambda original: steps)
+
+    def _offer_to_sample(self, item: Any) -> None:
+        """Has `fit` keep the skipped batches that it would have kept in training."""
+        if (fit := training.fit_of(self._model)) and fit.sample and fit.sample.wants_next():
+            batch = item[0] if self._is_joined and backend.trainer.reads_batches_itself else fit.first_batch_in(item)
+            fit.sample.batches.append(backend.trainer.of_each_replica(self._model, batch)[0])
 
     def rehearse(self) -> bool:
         """Takes a training step if that is needed for the next one to be exact, and returns whether it has.

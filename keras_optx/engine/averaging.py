@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -97,23 +97,42 @@ def show_averages(engine: Engine) -> dict[Entry, np.ndarray]:
 
 
 @uninterrupted()
+def show_constrained(engine: Engine) -> bool:
+    """Shows the averages within their variables' constraints, and returns whether any variable has changed."""
+    shown = show_averages(engine)
+    for entry in (entry for entry in shown if entry.variable.constraint is not None):
+        blocks.assign(entry.variable, backend.on_host(entry.variable.constraint(entry.variable)))
+        engine.store.at_average[entry] = Aside(shown[entry], _checksum(entry))
+    return bool(shown)
+
+
+def restart_averages(engine: Engine, entries: Iterable[Entry]) -> None:
+    """Has the averages of the entries forget all but the weights that they have now."""
+    for entry in (entry for entry in entries if AVERAGE in entry.needs.slots):
+        blocks.assign(entry.whole(AVERAGE), _value_of(entry))
+
+
+@uninterrupted()
 def put_back(engine: Engine, values: Mapping[Entry, np.ndarray]) -> None:
     for entry, value in values.items():
         blocks.assign(entry.variable, value[..., 0] + 1j * value[..., 1] if entry.is_complex else value)
         engine.store.at_average.pop(entry, None)
 
 
-def return_to_training(engine: Engine) -> None:
-    """Puts back the weights in training. A variable that was assigned or frozen at its average stays as it is."""
+def return_to_training(engine: Engine) -> list[Entry]:
+    """Puts back the weights in training. A variable that was assigned or frozen at its average stays as it is.
+
+    Returns the entries of those that were assigned.
+    """
     check_may_step(engine)
     store = engine.store
     if not (due := {entry: aside for entry, aside in store.at_average.items() if entry.is_listed}):
-        return
+        return []
     if keras_internals.in_stateless_scope():
-        return _check_may_go_on_from_average(engine, due)
+        _check_may_go_on_from_average(engine, due)
+        return []
     put_back(engine, {e: a.value for e, a in due.items() if a.value is not None and _shows_average(store, e)})
-    for entry in due:
-        store.at_average.pop(entry, None)
+    return [entry for entry in due if store.at_average.pop(entry, None)]
 
 
 def _check_may_go_on_from_average(engine: Engine, due: Mapping[Entry, Aside]) -> None:

@@ -67,6 +67,7 @@ class Engine:
             self.link,
             owner,
             pipeline.pooled_settings,
+            self._treat,
         )
         self.revision = 0  # Rises whenever steps have to be planned again.
         self.is_within_averaged = False  # `optimizer.averaged()` allows no step.
@@ -209,6 +210,11 @@ class Engine:
             self.owner.build([variable for variable in definition_of(group).selection.members() if variable.trainable])
         return group
 
+    def _treat(self, entries: Sequence[Entry]) -> None:
+        if choose := getattr(self.pipeline.owners[0], "treatments", None):
+            for entry, treatment in zip(entries, choose(self, entries), strict=True):
+                entry.role = entry.read_role = entry.role._replace(treatment=treatment)
+
     def stuck_in_a_trace(self, entries: Collection[Entry]) -> Entry | None:
         """An entry among these whose step is already traced, if there is no model to trace it anew."""
         traced = self.traces.variables() if entries and self.link.model is None else ()
@@ -216,7 +222,10 @@ class Engine:
 
     def take_roles(self, roles: Mapping[Entry, Role]) -> None:
         """Gives entries the roles that they had in a saved run, so that the run goes on with the same matrices."""
-        if (others := self.roster.reshaped_by(roles)) and not self.stuck_in_a_trace(others):
+        others = self.roster.reshaped_by(roles)
+        for entry in roles.keys() - others.keys():  # Only its reasons can differ.
+            entry.role = entry.role._replace(treatment=roles[entry].treatment)
+        if others and not self.stuck_in_a_trace(others):
             self.revision += 1
             self.roster.recast(others)
             if (model := self.link.model) and self.traces.variables() & {entry.index for entry in others}:

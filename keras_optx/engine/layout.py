@@ -7,8 +7,9 @@ from typing import Any
 from keras_optx.interface import Variable, backend
 from keras_optx.settings import Settings, Structure
 from keras_optx.settings.roles import Role
-from keras_optx.state.entry import Entry, Needs
+from keras_optx.state.entry import Entry, Needs, OwnNumber
 from keras_optx.step.formulas import Formulas
+from keras_optx.step.scalars import OfEachVariable
 from keras_optx.step.stages import DECAYS
 from keras_optx.step.variant import Variant
 
@@ -41,7 +42,10 @@ class Layout:
         if key not in self._variants:
             structure = self._settings.structure(entry.group, sparse)
             off = (structure.off - self.pooled_in_use) | (frozenset() if entry.decays else DECAYS)
-            variant = Variant(Structure(structure.options, off), *key[2:]).with_options(**dict(entry.options))
+            variant = Variant(Structure(structure.options, off), *key[2:])
+            variant = variant.with_options(
+                **{name: OfEachVariable(name) if isinstance(x, OwnNumber) else x for name, x in entry.options}
+            )
             is_whole = variant.option("lazy") and not self._formulas.needs(variant).is_elementwise
             self._variants[key] = variant.with_options(lazy=False) if is_whole else variant
         variant = self._variants[key]

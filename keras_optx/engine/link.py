@@ -25,6 +25,7 @@ class ModelLink:
         self._optimizer = optimizer
         self._model: weakref.ref[keras.Model] | None = None
         self.fit: training.Fit | None = None  # The running `fit` that trains with the optimizer.
+        self.batch_size: int | None = None  # The examples of all replicas in a batch, once `recommended` has seen one.
 
     @property
     def model(self) -> keras.Model | None:

@@ -107,7 +107,8 @@ class Planner:
             )
 
         # The variants hold the other settings.
-        content: tuple[Any, ...] = (*members, *absent, *((entry.group, entry.has_been_sparse) for entry in involved))
+        of_entries = ((entry.group, entry.options, entry.has_been_sparse) for entry in involved)
+        content: tuple[Any, ...] = (*members, *absent, *of_entries)
         key = (call, setting, content, engine.schedules.layout, tuple(map(id, variables)))
         return self._by_content.get(key, make, self._room())
 

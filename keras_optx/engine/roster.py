@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -68,7 +68,10 @@ class Roster:
         link: ModelLink,
         optimizer: Any,
         pooled_settings: Collection[str],
+        treat: Callable[[Sequence[Entry]], None],
     ) -> None:
+        """`treat` may add to the roles of new entries, before their slots are worked out."""
+        self._treat = treat
         self._settings = settings
         self._groups = groups
         self._store = store
@@ -96,6 +99,7 @@ class Roster:
             _note_owned(added, weights)
             store.add(added)
             try:
+                self._treat(added)
                 self._allocate(added, are_new=True)
             except BaseException:
                 store.remove(added)

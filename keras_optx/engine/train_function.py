@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 
@@ -13,6 +14,13 @@ from keras_optx.engine.exclusive import uninterrupted
 from keras_optx.engine.release import Release
 from keras_optx.engine.undoing import Undoing, optimizers_of_step, terms_for
 from keras_optx.interface import backend, keras_internals
+
+
+class Chooser(Protocol):
+    """Makes choices for variables that have not been trained yet, from the first batch that is to train them."""
+
+    def wants_batch(self) -> bool: ...
+    def choose(self, batches: Sequence[Any]) -> None: ...
 
 
 class TrainFunction:
@@ -25,9 +33,14 @@ class TrainFunction:
     """
 
     def __init__(
-        self, model: keras.Model, releases: Sequence[Release], undoing: Undoing | None, optimizers: Sequence[Any]
+        self,
+        model: keras.Model,
+        releases: Sequence[Release],
+        undoing: Undoing | None,
+        optimizers: Sequence[Any],
+        chooser: Chooser | None,
     ) -> None:
-        self._model, self._function = model, model.train_function
+        self._model, self._function, self._chooser = model, model.train_function, chooser
         functools.update_wrapper(self, self._function, updated=())
         self.step, self.undoing, self.optimizers = training.ModelStep(model), undoing, optimizers
         self._engines = [release.engine for release in releases]
@@ -37,11 +50,18 @@ class TrainFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self._model
-        is_in_fit = training.fit_of(model) is not None
+        fit = training.fit_of(model)
+        is_in_fit = fit is not None
         if is_in_fit and self._were_trainable != [weight.trainable for weight in self._weights]:
             for engine in self._engines:  # A callback has frozen or unfrozen a layer.
                 engine.retrace(model)
             return model.train_function(*args, **kwargs)
+        if args and self._chooser and self._chooser.wants_batch():
+            return self._after_choosing(self._chooser, fit, *args)
+        if args and fit and fit.sample and fit.sample.wants_next():
+            batches, given = self._peek(fit, args[-1])
+            fit.sample.batches.append(batches[0])
+            args = (*args[:-1], given)
         token = training.current.set(self.step)
         try:
             result = self._runner(is_in_fit)(*args, **kwargs)
@@ -54,6 +74,27 @@ class TrainFunction:
             self._weights = model.weights  # Only now, since the step may have frozen some while it was traced.
             self._were_trainable = [weight.trainable for weight in self._weights]
         return result
+
+    def _peek(self, fit: training.Fit | None, given: Iterable[Any]) -> tuple[Sequence[Any], Iterable[Any]]:
+        """The first batch of a call, for each replica, and the call's batches again."""
+        first = next(rest := iter(given))
+        batches = backend.trainer.of_each_replica(self._model, fit.first_batch_in(first) if fit else first)
+        return batches, given if isinstance(given, list) else itertools.chain([first], rest)
+
+    def _after_choosing(self, chooser: Chooser, fit: training.Fit | None, *args: Any) -> Any:
+        """Shows the chooser the call's first batch, and then trains on it, in a step that follows the choices."""
+        model, (batches, given) = self._model, self._peek(fit, args[-1])
+
+        def choose() -> None:
+            chooser.choose(batches)
+            if backend.trainer.is_stateless:  # The optimizer may have other slots now.
+                keras_internals.retrace(model)
+
+        if not backend.trainer.is_stateless:
+            choose()
+            return model.train_function(given)
+        state = keras_internals.changing_state(model, args[0], choose)
+        return model.train_function(state, given)
 
     def _runner(self, is_in_fit: bool) -> Callable[..., Any]:
         if any(release.is_on for release in self._releases):
@@ -87,6 +128,7 @@ def install(
     is_forced: bool,
     releases: Sequence[Release],
     undoing_class: type[Undoing],
+    chooser: Chooser | None,
 ) -> Any:
     """Calls `make`, which is Keras's `make_train_function`, and wraps any new function that it gives the model."""
     ours, fit = installed_in(model), training.fit_of(model)
@@ -102,7 +144,7 @@ def install(
     with backend.trainer.preparing_to_train(model, lambda: lookups.tables_to_send_by_rows(model)):
         result = undoing.install(make) if undoing else make()
     if model.train_function is not earlier:
-        model.train_function = TrainFunction(model, releases, undoing, optimizers)
+        model.train_function = TrainFunction(model, releases, undoing, optimizers, chooser)
     return result
 
 

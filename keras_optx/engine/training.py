@@ -13,8 +13,33 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
+from keras_optx.interface import backend
+
 if TYPE_CHECKING:
     from keras_optx.engine.engine import Engine
+
+
+@dataclasses.dataclass(eq=False)
+class BatchSample:
+    """Keeps a few of an epoch's batches as they go by, so that nothing has to read the data a second time.
+
+    Attributes:
+        every: The calls of the train function from one kept batch to the next.
+        is_needed: Whether to keep any. It is asked at the first call, when the callbacks have begun the epoch.
+    """
+
+    count: int
+    every: int
+    is_needed: Callable[[], bool]
+    batches: list[Any] = dataclasses.field(default_factory=list)
+    _calls: int = 0
+
+    def wants_next(self) -> bool:
+        """Counts a call of the train function, and says whether its first batch is to be kept."""
+        call, self._calls = self._calls, self._calls + 1
+        if call == 0 and not self.is_needed():
+            self.count = 0
+        return len(self.batches) < self.count and call % self.every == 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +54,7 @@ class Fit:
         rollbacks: For each `Rollback` callback, the engine of its `optimizer`, or `None` if it has none.
         unfreezers: The `Unfreeze` callbacks of each optimizer.
         data_watchers: Functions that are given each of Keras's iterators over epochs, before Keras reads from it.
+        sample: What keeps batches of the epoch under way, if anything does.
     """
 
     model: keras.Model
@@ -40,6 +66,7 @@ class Fit:
     rollbacks: list["Engine | None"] = dataclasses.field(default_factory=list)
     unfreezers: dict[keras.optimizers.Optimizer, list[Any]] = dataclasses.field(default_factory=dict)
     data_watchers: list[Callable[[Any], None]] = dataclasses.field(default_factory=list)
+    sample: BatchSample | None = None
     _data: Any = dataclasses.field(default=None, init=False)  # Keras's iterator over the training data.
 
     @property
@@ -56,6 +83,13 @@ class Fit:
         """The number of batches from the start of that epoch to the end of the run, if it is known."""
         epochs = min(self.epochs, keras.config.max_epochs() or self.epochs)
         return None if (steps := self.steps_per_epoch) is None else max(epochs - epoch, 0) * steps
+
+    def first_batch_in(self, item: Any) -> Any:
+        """The first batch in an item that the train function is given. Keras may have stacked a call's batches."""
+        if not backend.trainer.joins_batches(self._data) or backend.trainer.reads_batches_itself:
+            return item
+        is_a_list = type(item).__name__ == "PartialBatchList"
+        return item[0] if is_a_list else keras.tree.map_structure(lambda x: x if x is None else x[0], item)
 
     def note_data(self, iterator: Any) -> None:
         """Takes one of Keras's iterators over epochs. The first has the training data."""

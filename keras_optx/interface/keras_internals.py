@@ -265,6 +265,23 @@ def hand_back(model: keras.Model, state: Any) -> None:
         attach_state(model)
 
 
+def changing_state(model: keras.Model, state: Any, change: Callable[[], None]) -> Any:
+    """Runs `change` with a stateless step's `state` in the variables, and returns the state that the step needs now."""
+
+    def holders() -> tuple[list[keras.Variable], ...]:
+        return tuple(model.optimizer.variables if "optimizer" in name else getattr(model, name) for name in _JAX_STATE)
+
+    were_emptied = is_emptied(holders()[2][0])
+    for variables, values in zip(holders(), state, strict=True):
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+    change()
+    state = tuple([variable.value for variable in variables] for variables in holders())
+    for variable in itertools.chain(*holders()) if were_emptied else ():
+        variable._value = None
+    return state
+
+
 def has_whole_state(model: keras.Model) -> bool:
     """On JAX, whether the variables have their values, or `fit` would bring those back if it were interrupted now."""
     if model._jax_state_synced:

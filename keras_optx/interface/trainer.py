@@ -1,7 +1,7 @@
 """How Keras's `fit` works on a backend, and what resuming a run needs from the framework."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -39,6 +39,10 @@ class Trainer:
     def joins_batches(self, epochs: Any) -> bool:
         """Whether one item of the data in `epochs`, Keras's iterator over epochs, holds all the batches of a call."""
         return False
+
+    def of_each_replica(self, model: keras.Model, batch: Any) -> Sequence[Any]:
+        """The part of a batch that each replica in this process trains on."""
+        return [batch]
 
     def obstacles_to_resuming(self, model: keras.Model) -> Iterator[str]:
         """What keeps a resumed run from being exact, in the step that the model has just taken."""

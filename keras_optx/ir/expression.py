@@ -111,8 +111,10 @@ class Hyperparameter(Value):
     def __init__(self, name: str) -> None:
         super().__init__("scalar", argument=name)
 
-    def __rsub__(self, other: float) -> Value:
-        return scalar(Complement(self.argument)) if other == 1 else super().__rsub__(other)
+    def __rsub__(self, other: Operand) -> Value:
+        """Python also comes here for `value - hyperparameter`, since this is a subclass."""
+        is_one = not isinstance(other, Value) and other == 1
+        return scalar(Complement(self.argument)) if is_one else _apply("subtract", other, self)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Makes matrices nearly orthogonal by products alone, as Muon does."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,7 @@ def orthogonalized(x: Tensor, quintics: Sequence[Quintic], in_bfloat16: bool = F
     A step multiplies `x` by a polynomial of its Gram matrix. Where that is much the smaller, two steps are taken on it
     alone, and `x` is multiplied once. The iteration corrects its own rounding, so the device may round its products.
     """
-    short, long = sorted(x.shape[1:])
-    stride = 1 if long <= 1.5 * short else 2  # A third step can diverge if the factors are rounded to bfloat16.
+    stride = _stride(*x.shape[1:])
     size = stacks.norm(x) + SMALLEST_NORM
     if not in_bfloat16:
         return _iterated(x / size, quintics, stride)
@@ -33,6 +33,18 @@ def orthogonalized(x: Tensor, quintics: Sequence[Quintic], in_bfloat16: bool = F
     turned = stacks.transposed if x.shape[1] > x.shape[2] else lambda same: same
     narrow = turned(stacks.as_bfloat16(x) * stacks.as_bfloat16(1 / size))
     return stacks.cast_like(turned(_iterated(narrow, quintics, stride)), x)
+
+
+def multiplications(rows: int, columns: int, steps: int) -> int:
+    """How many pairs of numbers `orthogonalized` multiplies for one matrix."""
+    short, long = sorted((rows, columns))
+    rounds = math.ceil(steps / _stride(rows, columns))
+    return short**2 * (rounds * (2 * long + short) + (steps - rounds) * 4 * short)
+
+
+def _stride(rows: int, columns: int) -> int:
+    """The steps to take on one Gram matrix. A third can diverge if the factors are rounded to bfloat16."""
+    return 1 if max(rows, columns) <= 1.5 * min(rows, columns) else 2
 
 
 def _iterated(x: Tensor, quintics: Sequence[Quintic], stride: int) -> Tensor:

@@ -81,6 +81,13 @@ def _name_of_an_array(value: Any) -> bool:
     return value is None or _text(value) or (isinstance(value, list) and all(map(_text, value)))
 
 
+def _flag(value: Any) -> bool:
+    return isinstance(value, bool | np.bool_)
+
+
+_TREATMENT = {"is_orthogonal": _flag, "rate": _scale, "age_decay": _scale, "reason": _text, "is_final": _flag}
+
+
 def check_version(state: Any) -> None:
     _match(state, {"format_version": _number})
     if state["format_version"] != FORMAT_VERSION:
@@ -125,6 +132,8 @@ def check_form(state: Any, array: Callable[[Any], bool] = _array_of_numbers) -> 
         _match(own.get("average_checksum"), _number_or_none, f"the checksum of '{own['path']}'")
         if "role" in own:
             _check_role(own)
+        if "treatment" in own:
+            _match(own["treatment"], _TREATMENT, f"the treatment of '{own['path']}'")
 
 
 def _check_role(record: State) -> None:

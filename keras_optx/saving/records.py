@@ -10,7 +10,7 @@ from keras_optx.interface import Variable, backend
 from keras_optx.ir.codes import SCALES
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.settings import roles
-from keras_optx.settings.roles import Role
+from keras_optx.settings.roles import Role, Treatment
 from keras_optx.settings.selection import Candidates
 from keras_optx.state import blocks, conversion
 from keras_optx.state.entry import Aside, Entry
@@ -31,13 +31,15 @@ def take(
             "position": position_of(entry.variable, weights),
             "shape": list(entry.shape),
             "dtype": entry.dtype,
-            "role": [entry.role.kind, *map(list, entry.role[1:])],
+            "role": [entry.role.kind, list(entry.role.inputs), list(entry.role.outputs), list(entry.role.stack)],
             "counts": {name: values[i] for name, values in counts.items()},
             "slots": {spec.name: read(entry.whole(spec)) for spec in entry.needs.slots},
         }
         for i, entry in enumerate(entries)
     ]
     for entry, record in zip(entries, taken, strict=True):
+        if entry.role.treatment:
+            record["treatment"] = entry.role.treatment._asdict()
         if aside := store.at_average.get(entry):
             record["average_checksum"] = aside.checksum
             record["slots"] |= {} if aside.value is None else {IN_TRAINING.name: read(aside.value)}
@@ -59,10 +61,13 @@ def role_in(record: Record, entry: Entry) -> Role:
     """The variable's role in the saved run. Releases that saved no roles guessed them from names and shapes."""
     if record is AFRESH:
         return entry.read_role
+    saved = record.get("treatment")
+    treatment = Treatment(*(saved[name] for name in Treatment._fields)) if saved else entry.role.treatment
     if "role" not in record:
-        return roles.guess(entry.variable)
+        return roles.guess(entry.variable)._replace(treatment=treatment)
     kind, *axes = record["role"]
-    return Role(kind, *(tuple(map(int, own)) for own in axes))
+    inputs, outputs, stack = (tuple(map(int, own)) for own in axes)
+    return Role(kind, inputs, outputs, stack, treatment)
 
 
 def write(engine: Engine, records: Mapping[Entry, Record]) -> None:

@@ -22,6 +22,16 @@ DEPTHWISE_LAYERS = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 LINEAR_LAYERS = (layers.Dense, layers.EinsumDense, *_CONVOLUTIONS, *_TRANSPOSED, *_SEPARABLE)
 
 
+class Treatment(NamedTuple):
+    """What `recommended` has chosen for a variable. The numbers are multiples of the optimizer's learning rate."""
+
+    is_orthogonal: bool
+    rate: float
+    age_decay: float
+    reason: str
+    is_final: bool  # Otherwise it is chosen again when the first batch is seen.
+
+
 class Role(NamedTuple):
     """What a variable is for.
 
@@ -29,12 +39,14 @@ class Role(NamedTuple):
         kind: `"embedding"`, `"matrix"`, `"head"`, `"bias"`, `"norm"` or `"other"`. The first three are linear maps.
         inputs, outputs: Of a linear map, the axes that it sums over, and those that it gives.
         stack: Its axes along which separate maps lie side by side, as experts do.
+        treatment: What `recommended` has chosen for the variable, or `None` under another optimizer.
     """
 
     kind: str
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     stack: tuple[int, ...] = ()
+    treatment: Treatment | None = None
 
     @property
     def is_linear(self) -> bool:
@@ -153,7 +165,11 @@ def _of_equation(equation: str, rank: int) -> Role | None:
         return tuple(i for i, x in enumerate(parts[2]) if (x in parts[1], x in parts[3]) == (is_given, is_returned))
 
     found = Role("matrix", axes(True, False), axes(False, True), axes(True, True))
-    return found if found.inputs and found.outputs and sum(map(len, found[1:])) == rank else Role("other")
+    return (
+        found
+        if found.inputs and found.outputs and len(found.inputs + found.outputs + found.stack) == rank
+        else Role("other")
+    )
 
 
 def _heads(model: keras.Layer) -> Iterator[keras.Layer]:

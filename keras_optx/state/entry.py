@@ -31,6 +31,10 @@ class Aside(NamedTuple):
     checksum: int  # Of what is shown. If the variable has another, it has been assigned since.
 
 
+class OwnNumber(float):
+    """A value of `variable_options` that reaches the step as data, so that variables which differ share a kernel."""
+
+
 class Needs(NamedTuple):
     """What a variable's steps use."""
 

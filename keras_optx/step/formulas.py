@@ -18,7 +18,7 @@ from keras_optx.step.order import Obstacle, obstacle_of
 from keras_optx.step.passes import MOST_REMEMBERED
 from keras_optx.step.pipeline import Pipeline, Place
 from keras_optx.step.rule import Hyperparameters, LeftOut, Slots, first_copy, returned, tracing, unless
-from keras_optx.step.scalars import Fact
+from keras_optx.step.scalars import Fact, OfEachVariable
 from keras_optx.step.tallies import non_finite_increments
 from keras_optx.step.variant import Formula, Variant, Writes
 from keras_optx.step.watch import Verdict, Watch
@@ -277,7 +277,7 @@ def _hyperparameters(variant: Variant, numbers: Sequence[str]) -> dict[str, Any]
     assigned = e.scalar(Rate.FOLLOWS_VARIABLE) * (1 - (variable == e.scalar(Rate.ROUNDED)))
     return {
         **{name: None if name in variant.structure.off else Hyperparameter(name) for name in numbers},
-        **dict(variant.structure.options),
+        **{name: e.scalar(x) if isinstance(x, OfEachVariable) else x for name, x in variant.structure.options},
         "learning_rate": where(assigned, variable, given) * e.scalar("lr_multiplier"),
         "t": e.stored(UPDATES) + 1,
         "size": e.scalar(Fact.SIZE),

@@ -72,7 +72,7 @@ class Pipeline:
         decay = () if owners[0].decays_in_rule else (WeightDecay(),)
         self.update_stages: list[Place[UpdateStage]] = [
             Place(stage, f"update_{i}", self.rule_slots if stage in owners else _stored(stage.slots))
-            for i, stage in enumerate([*first, *owners, *decay, UpdateScale(), WeightAverage()])
+            for i, stage in enumerate([*first, *owners, *decay, UpdateScale(), WeightAverage(owners[0])])
         ]
         self.guard_specs: dict[str, Setting] = {}
         self.guard_values: dict[str, Any] = {}

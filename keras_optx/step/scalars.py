@@ -41,6 +41,13 @@ class EveryNth:
     period: int
 
 
+@dataclasses.dataclass(frozen=True)
+class OfEachVariable:
+    """Each variable's `OwnNumber` of that name."""
+
+    name: str
+
+
 class StepInputs(NamedTuple):
     """The tensors that a step is given beside its gradients."""
 
@@ -83,6 +90,7 @@ class Lineup:
         self.distinct_groups = sorted(set(self.groups))
         self.sizes = [math.prod(entry.shape) for entry in entries]
         self._entries = entries
+        self._own_numbers: dict[str, list[float]] = {}
         self._store = store
         self._counts: dict[SlotSpec, Counts] = {}
         self._views: tuple[Tensor, dict[Hashable, Tensor]] = (None, {})
@@ -99,6 +107,11 @@ class Lineup:
         if backend.tracing.current_trace(list(rows.values())) is None:
             self._views = table, rows  # On PyTorch the table is written in place, and these views go on showing it.
         return rows
+
+    def own_numbers(self, name: str) -> list[float]:
+        if name not in self._own_numbers:
+            self._own_numbers[name] = [float(dict(entry.options)[name]) for entry in self._entries]
+        return self._own_numbers[name]
 
     def counts(self, spec: SlotSpec) -> Counts:
         if spec not in self._counts:
@@ -163,6 +176,8 @@ class Scalars:
                 return _literal(_folded(sources.seed))
             case Fact.SIZE:
                 return _literal(self._lineup.sizes)
+            case OfEachVariable(name):
+                return _literal(self._lineup.own_numbers(name))
             case Fact.ABSENT:
                 return backend.take(self._inputs.absent, self._lineup.positions)
         return self._hyperparameter(key)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from keras_optx.interface import Tensor
-from keras_optx.ir.expression import Value
+from keras_optx.ir.expression import Value, minimum
 from keras_optx.ir.slots import SlotSpec
 from keras_optx.step.rule import Hyperparameters, Slots
 from keras_optx.step.watch import Watch
@@ -68,6 +68,11 @@ class UpdateStage(Stage):
     def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
         """The variable's final value, given that after the decay and the step. It runs on every row, lazy or not."""
         return w
+
+    @staticmethod
+    def momentum_of_average(h: Hyperparameters) -> Value:
+        """The share of itself that the average of `use_ema` keeps. Only the optimizer that has the rule is asked."""
+        return minimum(h.ema_momentum, 1 - h.t ** (-2 / 3)) if h.ema_warmup else h.ema_momentum
 
     @staticmethod
     def averaged_weight(w: Tensor, state: Any, h: Any) -> Tensor:

@@ -130,11 +130,13 @@ class WeightAverage(UpdateStage):
     ema_overwrite_frequency = Period(1)
     ema_warmup = Flag(needs=["use_ema"])
 
-    @staticmethod
-    def after_update(w: Value, state: Slots, h: Hyperparameters) -> Value:
+    def __init__(self, owner: UpdateStage) -> None:
+        self._owner = owner
+
+    def after_update(self, w: Value, state: Slots, h: Hyperparameters) -> Value:  # type: ignore[override]
         if not h.use_ema:
             return w
-        momentum = e.minimum(h.ema_momentum, 1 - h.t ** (-2 / 3)) if h.ema_warmup else h.ema_momentum
+        momentum = self._owner.momentum_of_average(h)
         average = state.average = where(h.t == 1, w, momentum * state.average + (1 - momentum) * w)
         period = h.ema_overwrite_frequency
         return w if period is None else where(e.scalar(EveryNth(period)), average, w)

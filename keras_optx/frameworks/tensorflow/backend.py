@@ -216,6 +216,9 @@ class TensorFlowTrainer(Trainer):
         if isinstance(error, ValueError | TypeError | RuntimeError):
             model.train_function = None
 
+    def of_each_replica(self, model: keras.Model, batch: Any) -> Sequence[Any]:
+        return model.distribute_strategy.experimental_local_results(batch)
+
     def checkpointing(self, engine: Any, io: Any) -> Any:
         from keras_optx.frameworks.tensorflow.checkpoint import Checkpointing
 
