@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_optx.base.optimizer import Optimizer, parts_of, parts_within
 from keras_optx.interface import Variable, backend, keras_internals
-from keras_optx.saving import archive
+from keras_optx.saving import archive, former_recipe
 from keras_optx.saving.matching import Loading
 from keras_optx.state import blocks
 
@@ -60,8 +60,7 @@ class ModelState:
         _compare(
             "buffer", *([_described("", x) for x in own] for own in (saved["buffers"], backend.modules.buffers(model)))
         )
-        names = [own["class_name"] for own in saved["optimizers"]], [type(o).__name__ for o in self._optimizers()]
-        _compare("optimizer", *([(name, name) for name in own] for own in names))
+        self._compare_optimizers(saved["optimizers"])
         self._follow_trainable(saved.get("trainable") or [])
         for optimizer, own in self._paired_with(saved):
             if own["trains"] and not optimizer.built:
@@ -72,6 +71,14 @@ class ModelState:
             else:
                 listed = own["variables"], keras_internals.own_variables(optimizer)
                 _compare(f"variable of {own['class_name']}", *([_described("", x) for x in xs] for xs in listed))
+
+    def _compare_optimizers(self, saved: Sequence[Saved]) -> None:
+        optimizers, theirs = self._optimizers(), [own["class_name"] for own in saved]
+        for position, (optimizer, own) in enumerate(zip(optimizers, saved, strict=False)):
+            if isinstance(optimizer, Optimizer) and "state" in own:
+                theirs[position] = former_recipe.class_after_upgrade(parts_of(optimizer).engine, own["state"])
+        ours = [type(optimizer).__name__ for optimizer in optimizers]
+        _compare("optimizer", *([(name, name) for name in names] for names in (theirs, ours)))
 
     def _trainable_if_changed(self) -> list[bool] | None:
         """Which layers are trainable, if a callback has frozen or unfrozen any. Otherwise the script decides."""

@@ -91,7 +91,11 @@ def show_averages(engine: Engine) -> dict[Entry, np.ndarray]:
     store = engine.store
     entries = _with_average(engine, store.listed() or list(store.entries.values()), _keeper(engine) is not None)
     values = {entry: _value_of(entry) for entry in entries if not _shows_average(store, entry)}
-    _overwrite(engine, list(values))
+    # They are copied by way of the host, since JAX would compile an operation for each shape.
+    counts = store.counts(UPDATES, values).get()
+    for entry, count, average in zip(values, counts, _averages_as_weights(engine, values), strict=True):
+        if count:
+            blocks.assign(entry.variable, np.array(backend.on_host(average)))
     store.at_average |= {entry: Aside(value, _checksum(entry)) for entry, value in values.items()}
     return values
 
@@ -191,10 +195,14 @@ def _with_average(engine: Engine, entries: Sequence[Entry], counts_keepers: bool
 
 def _overwrite(engine: Engine, entries: Sequence[Entry]) -> None:
     counts = backend.unstack(engine.store.counts(UPDATES, entries).read()) if entries else ()
-    averages = [_average_of(engine, entry) for entry in entries]  # All first, since one may be refused.
-    for entry, count, average in zip(entries, counts, averages, strict=True):
-        average = backend.as_complex(average) if entry.is_complex else backend.cast(average, entry.dtype)
+    for entry, count, average in zip(entries, counts, _averages_as_weights(engine, entries), strict=True):
         backend.write(entry.variable, backend.apply("where", count, average, backend.read(entry.variable)))
+
+
+def _averages_as_weights(engine: Engine, entries: Iterable[Entry]) -> list[Tensor]:
+    """The averages in their variables' types. All are worked out before any is written, since one may be refused."""
+    averages = {entry: _average_of(engine, entry) for entry in entries}
+    return [backend.as_complex(x) if e.is_complex else backend.cast(x, e.dtype) for e, x in averages.items()]
 
 
 class _LookedUp:

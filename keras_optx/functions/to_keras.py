@@ -15,6 +15,7 @@ from keras_optx.engine import Engine, reports
 from keras_optx.functions import catalogue
 from keras_optx.interface import Remote, Variable, backend, keras_internals
 from keras_optx.optimizers.lbfgs import LBFGS
+from keras_optx.recommendation.optimizer import Recommended
 from keras_optx.saving import stock
 from keras_optx.settings import DEFAULT, Settings, given, hyperparameters
 from keras_optx.settings.hyperparameters import Number, is_dynamic
@@ -26,7 +27,7 @@ _OF_RUNNING = {
     *("track_grad_norm", "track_variables"),
 }
 # The learning rate of these classes multiplies something that they measure, and is far too high for any other.
-_WITH_RELATIVE_RATE = (optimizers.Prodigy, optimizers.LARS)
+_WITH_RELATIVE_RATE = (optimizers.Prodigy, optimizers.LARS, Recommended)
 
 
 def to_keras(model: Any) -> Any:
@@ -137,6 +138,8 @@ def _of_ours(optimizer: Optimizer) -> Stock:
 
 def _base_with_twin(optimizer: Any) -> Any:
     """The first of the optimizer's classes that Keras has too, or `None`."""
+    if isinstance(optimizer, Recommended):  # Keras's `Muon` would take Muon's rate for every variable.
+        return None
     return next((base for base in type(optimizer).__mro__ if catalogue.has_twin(base)), None)
 
 

@@ -43,7 +43,8 @@ def _matrix_step(g: Value, state: Slots, h: Hyperparameters) -> Value:
     state.momentum = h.momentum * state.momentum + g
     x = g + h.momentum * state.momentum if h.nesterov else state.momentum
     rate = h.learning_rate if h.rms_rate is None or h.scale_mode == "aspect" else h.learning_rate * h.rms_rate
-    return on_matrices(functools.partial(_scaled, h), x, rate, h.muon_a, h.muon_b, h.muon_c, split=h.matrix_split)
+    coefficients = () if h.polar_express else (h.muon_a, h.muon_b, h.muon_c)
+    return on_matrices(functools.partial(_scaled, h), x, rate, *coefficients, split=h.matrix_split)
 
 
 def _adam_step(g: Value, state: Slots, h: Hyperparameters) -> Value:

@@ -15,9 +15,8 @@ LEARNING_RATE = 0.04  # Muon's in large batches. It is a step's largest singular
 USUAL_BATCH = 32  # Keras's default.
 
 _ADAM_RATE = 0.01
-_WIDEST_AT_FULL_RATE = 128  # Inputs. Adam moves them all at once, so a kernel with more gets a lower rate.
-_SHARES_OF_ADAM_RATE = {"matrix": 1.0, "head": 0.5, "embedding": 1.0, "bias": 2.0, "norm": 2.0, "other": 1.0}
-_AGE_DECAY = 3.0
+_WIDEST_AT_FULL_RATE = 64  # Inputs. Adam moves them all at once, so a kernel with more gets a lower rate.
+_AGE_DECAY = 2.0
 _UNNOTICED = 4_000_000  # Multiplications that take little time beside the fixed cost of a step.
 
 
@@ -41,7 +40,7 @@ def _rule_for(engine: Engine, entry: Entry, own_rows: int) -> tuple[bool, float,
     """Whether a new variable gets Muon's rule, its rate, and why."""
     kind, asked = entry.role.kind, engine.settings.get(entry.group, "role")
     view = None if entry.is_complex else view_of(engine.owner, entry.variable)
-    rate = _ADAM_RATE * _SHARES_OF_ADAM_RATE[kind]
+    rate = _ADAM_RATE * (2 if kind in ("bias", "norm") else 1)
     if view and (asked or kind == "matrix"):
         if asked or _can_afford(view, own_rows, engine.settings.get(entry.group, "ns_steps")):
             share = min(max(math.sqrt(own_rows / USUAL_BATCH), 1), 2) / 2

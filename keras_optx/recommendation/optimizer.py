@@ -21,6 +21,7 @@ from keras_optx.step.scalars import Fact
 
 _DECAY_DELAY = 1000  # Updates. Decay by age takes a share of `age_decay / (t + _DECAY_DELAY)` on each.
 _AVERAGE_POWER = 9  # The average weighs the n-th update by about n to this power.
+_AGEING_ON_ITS_OWN = 10.0  # Outside `fit`, with no end in sight, only a lower rate takes the noise out of the weights.
 _PERIOD = "gradient_accumulation_steps"
 _UNCHOSEN = Treatment(is_orthogonal=False, rate=1.0, age_decay=0.0, reason="", is_final=False)
 
@@ -29,7 +30,9 @@ def _share_of_rate(h: Hyperparameters) -> Value:
     """The rate rises over a variable's first updates, sinks as it ages, and falls to 0 at the end of a known run."""
     left = h.run_end - scalar(Fact.STEP) + 1
     fall = where(left > 0, minimum(left / (h.fall_share * (h.run_end - h.run_start)), 1.0), 1.0)
-    return minimum(h.t / h.warmup_steps, 1.0) / sqrt(1 + h.t * h.ageing) * fall
+    is_on_its_own = (left <= 0) & (h.run_epochs == 0)
+    ageing = h.ageing * where(is_on_its_own, _AGEING_ON_ITS_OWN, 1.0)
+    return minimum(h.t / h.warmup_steps, 1.0) / sqrt(1 + h.t * ageing) * fall
 
 
 def _own_rate(h: Hyperparameters) -> Value:
@@ -56,7 +59,7 @@ class Recommended(Muon):
         "weight_decay": None,
         "adam_weight_decay": None,
         "adam_beta_2": 0.99,
-        "momentum": 0.85,
+        "momentum": 0.9,
         "flatten": True,
         "scale_mode": "aspect",
         "polar_express": True,
@@ -107,7 +110,8 @@ class Recommended(Muon):
 
     @staticmethod
     def rule(g: Value, w: Value, state: Slots, h: Hyperparameters) -> Value:
-        return Muon.rule(g, w, state, Hyperparameters(vars(h) | {"learning_rate": _own_rate(h)}))
+        # The rate is applied afterwards, where a kernel computes it, and not beside the products.
+        return Muon.rule(g, w, state, Hyperparameters(vars(h) | {"learning_rate": 1.0})) * _own_rate(h)
 
     @staticmethod
     def share_to_decay(state: Slots, h: Hyperparameters) -> Value | None:

@@ -19,8 +19,7 @@ class Accepted(NamedTuple):
 
 
 def check_state(engine: Engine, state: State, loading: Loading) -> Accepted:
-    """Raises a `ValueError` unless the optimizer can load `state`."""
-    checks.check_form(state)
+    """Raises a `ValueError` unless the optimizer can load `state`, whose form has been checked."""
     if state["class_name"] != (name := type(engine.owner).__name__):
         raise ValueError(f"The saved state is that of a {state['class_name']}, and this optimizer is a {name}.")
     roster = engine.roster

@@ -10,7 +10,7 @@ from keras_optx.engine import reports
 from keras_optx.engine.engine import Engine
 from keras_optx.engine.exclusive import exclusive
 from keras_optx.interface import Variable, backend, keras_internals
-from keras_optx.saving import assigned, checks, comparison, lora, records
+from keras_optx.saving import assigned, checks, comparison, former_recipe, lora, records
 from keras_optx.saving.checks import FORMAT_VERSION, State
 from keras_optx.saving.matching import Loading, Match, OnMismatch
 from keras_optx.saving.waiting import ParkedRecords, PendingState
@@ -116,6 +116,7 @@ class StateIO:
     def restore(self, state: State, loading: Loading) -> None:
         """Loads `state`, or raises and changes nothing. An optimizer that is not built keeps the slots until it is."""
         self._engine.check_attached()
+        state = self._readable(state)
         unfreezers, resumed, match = comparison.check_state(self._engine, state, loading)
         for callback in unfreezers:
             callback.unfreeze()
@@ -129,7 +130,11 @@ class StateIO:
 
     def check(self, state: State, loading: Loading) -> None:
         """Raises what `restore` would, and changes nothing."""
-        comparison.check_state(self._engine, state, loading)
+        comparison.check_state(self._engine, self._readable(state), loading)
+
+    def _readable(self, state: State) -> State:
+        checks.check_form(state)
+        return former_recipe.upgraded(self._engine, state)
 
     def after_build(self, newcomers: Sequence[Entry]) -> None:
         """Gives variables that the optimizer has just met any state that has waited for them."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_optx.engine import Engine
 from keras_optx.interface import backend, keras_internals
-from keras_optx.saving import checks, loaders, stock
+from keras_optx.saving import checks, former_recipe, loaders, stock
 from keras_optx.saving.matching import Loading, OnMismatch
 from keras_optx.saving.records import map_arrays
 from keras_optx.saving.state import State, StateIO
@@ -94,7 +94,7 @@ def _reader(engine: Engine, io: StateIO, arrays: Any, is_put_off: bool) -> Calla
         numbered = [keep(arrays[name]) for name in map(str, range(len(names))) if name in names]
         return lambda: stock.state_in(engine, io, numbered)
     state = _read(arrays, names)
-    if state["class_name"] != type(engine.owner).__name__:
+    if former_recipe.class_after_upgrade(engine, state) != type(engine.owner).__name__:
         io.warn_of_skipping(f"The file holds the state of another class, {state['class_name']}.")
         return None
     if is_put_off and not state["iterations"]:
