@@ -70,15 +70,13 @@ class Journal:
 def best_rate(loss_at, rate, factor=2):
     """Tries rates that are `factor` apart, until the best has a worse one on each side."""
 
-    def loss(rate):
-        return np.nan_to_num(loss_at(rate), nan=np.inf)
+    def loss(power):
+        return np.nan_to_num(loss_at(rate * factor**power), nan=np.inf)
 
-    def neighbours(rate):
-        return (float(f"{other:.6g}") for other in (rate * factor, rate / factor))
-
-    while better := next((other for other in neighbours(rate) if loss(other) < loss(rate)), None):
-        rate = better
-    return rate
+    best = 0
+    while (better := next((power for power in (best + 1, best - 1) if loss(power) < loss(best)), None)) is not None:
+        best = better
+    return rate * factor**best
 
 
 def geometric_mean(values):

@@ -37,6 +37,13 @@ def test_the_functions_of_a_rule(lowering):
     assert_close(variables, [-6 * expected(x) for _, expected in FUNCTIONS])
 
 
+@pytest.mark.once
+def test_a_hyperparameter_can_be_subtracted_from_a_value():
+    own = _class_with(lambda g, w, state, h: g - h.offset, offset=rules.Number(default=0.25))
+    apply(own(), [[1.0, 2.0]], [w := variable([0.0, 0.0])])
+    assert_close([w], [[-0.75, -1.75]])
+
+
 class Centred(ox.Optimizer):
     """Uses every kind of slot, and `keras.ops` on matrices."""
 

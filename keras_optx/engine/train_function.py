@@ -19,6 +19,7 @@ from keras_optx.interface import backend, keras_internals
 class Chooser(Protocol):
     """Makes choices for variables that have not been trained yet, from the first batch that is to train them."""
 
+    def look_again(self) -> None: ...
     def wants_batch(self) -> bool: ...
     def choose(self, batches: Sequence[Any]) -> None: ...
 
@@ -40,7 +41,7 @@ class TrainFunction:
         optimizers: Sequence[Any],
         chooser: Chooser | None,
     ) -> None:
-        self._model, self._function, self._chooser = model, model.train_function, chooser
+        self._model, self._function, self.chooser = model, model.train_function, chooser
         functools.update_wrapper(self, self._function, updated=())
         self.step, self.undoing, self.optimizers = training.ModelStep(model), undoing, optimizers
         self._engines = [release.engine for release in releases]
@@ -56,8 +57,8 @@ class TrainFunction:
             for engine in self._engines:  # A callback has frozen or unfrozen a layer.
                 engine.retrace(model)
             return model.train_function(*args, **kwargs)
-        if args and self._chooser and self._chooser.wants_batch():
-            return self._after_choosing(self._chooser, fit, *args)
+        if args and self.chooser and self.chooser.wants_batch():
+            return self._after_choosing(self.chooser, fit, *args)
         if args and fit and fit.sample and fit.sample.wants_next():
             batches, given = self._peek(fit, args[-1])
             fit.sample.batches.append(batches[0])
@@ -136,7 +137,9 @@ def install(
     optimizers = ours.optimizers if ours and not (fit or is_forced) else optimizers_of_step(model)
     terms = terms_for(optimizers, fit.rollbacks if fit else ())
     if ours:
-        ours.optimizers = optimizers
+        ours.optimizers, chooser = optimizers, ours.chooser
+        if chooser and fit and not is_forced:  # State may have been loaded or reset since the last `fit`.
+            chooser.look_again()
         if terms != (ours.undoing and ours.undoing.terms):
             model.train_function = None  # A `Rollback` has come or gone.
     earlier = model.train_function

@@ -3,10 +3,13 @@
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_optx.base.optimizer import Optimizer
 from keras_optx.recommendation.optimizer import Recommended
-from keras_optx.settings.hyperparameters import Constant, check_integer
+from keras_optx.recommendation.pretrained import ALL_BUT_THE_HEAD, check_matches
+from keras_optx.settings.hyperparameters import Constant, Flag, check_integer
+from keras_optx.settings.selection import Candidates, Selection
 
 _OF_ADAM = {"beta_1": "adam_beta_1", "beta_2": "adam_beta_2"}
 
@@ -29,8 +32,10 @@ def recommended(
     Args:
         model: For a loop of your own, the model that it trains.
         steps: The number of batches in the whole run, if that is a loop of your own, or takes several calls of `fit`.
-        learning_rate: It scales all the rates. The default is 0.04, which is Muon's rate in large batches.
-        pretrained: The variables that start from trained weights.
+        learning_rate: It scales all the rates. The default is 0.04, which is Muon's rate in large batches. With
+            `pretrained`, it is the rate of the pretrained variables alone, in the place of the one that is measured.
+        pretrained: What starts from trained weights, such as a backbone: anything that a `Group` takes, or `True` for
+            all but the head. Its rate follows from how far a small step moves the model on the first batch.
         batch_size: For a loop of your own, the number of examples in a batch. It is taken to be 32 otherwise.
         **options: Any other arguments of `Muon`, such as `guards` and `groups`, which replace those chosen here.
     """
@@ -43,5 +48,17 @@ def recommended(
         options["batch_size"] = check_integer(batch_size, "batch_size", 1)
     if steps is not None:
         options["steps"] = check_integer(steps, "steps", 1)
+    if (selection := _selection_of(pretrained)) and learning_rate is not None:
+        options["pretrained_rate"] = options["learning_rate"]
     optimizer = Recommended(**options)
-    return optimizer if model is None else optimizer.bind(model)
+    optimizer.pretrained = selection
+    if model is None:
+        return optimizer
+    check_matches(selection, Candidates(model.weights, model))
+    return optimizer.bind(model)
+
+
+def _selection_of(pretrained: Any) -> Selection | None:
+    if pretrained is None or isinstance(pretrained, int | np.bool_):
+        return Selection(ALL_BUT_THE_HEAD, "`pretrained`") if Flag().check(pretrained or False, "pretrained") else None
+    return Selection(pretrained, "`pretrained`")

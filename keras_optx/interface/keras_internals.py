@@ -282,6 +282,21 @@ def changing_state(model: keras.Model, state: Any, change: Callable[[], None]) -
     return state
 
 
+def build_on(model: keras.Model, batch: Any) -> None:
+    """Builds the model and its optimizer, where Keras would wait for the first step. It runs no batch."""
+    if not model.built:
+        with contextlib.suppress(RuntimeError, ValueError):  # A model with a step of its own may have no `call`.
+            model._symbolic_build(data_batch=batch)
+    if model.built and model.trainable_variables:
+        build_optimizer(model)
+
+
+def training_loss(model: keras.Model, x: Any, y: Any, outputs: Any, sample_weight: Any) -> Any:
+    """The model's loss as in training. A `compute_loss` of one's own need not have the argument `training`."""
+    mode = {"training": True} if "training" in inspect.signature(model.compute_loss).parameters else {}
+    return model.compute_loss(x=x, y=y, y_pred=outputs, sample_weight=sample_weight, **mode)
+
+
 def has_whole_state(model: keras.Model) -> bool:
     """On JAX, whether the variables have their values, or `fit` would bring those back if it were interrupted now."""
     if model._jax_state_synced:

@@ -1,5 +1,7 @@
 """The framework's own modules within a Keras model. Only PyTorch has any."""
 
+import contextlib
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -18,6 +20,10 @@ class Modules:
 
     def fill_buffer(self, buffer: Tensor, value: Tensor | np.ndarray) -> None:
         raise NotImplementedError
+
+    def keeping_generators(self) -> AbstractContextManager[Any]:
+        """A scope that puts back the state of the global random generators, which modules draw from."""
+        return contextlib.nullcontext()
 
     def batch_norms(self, layer: keras.Layer) -> list[Any]:
         """The batch normalization modules that `layer` wraps, if they keep running statistics."""

@@ -1,7 +1,7 @@
 """The optimizer that `recommended` returns."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import keras
 
@@ -12,10 +12,11 @@ from keras_optx.interface import Remote, Variable
 from keras_optx.ir.expression import scalar
 from keras_optx.optimizers.matrices import view_of
 from keras_optx.optimizers.muon import Muon
-from keras_optx.recommendation import choices
+from keras_optx.recommendation import choices, pretrained
 from keras_optx.rules import Hyperparameters, Number, Slots, Value, minimum, sqrt, where
 from keras_optx.settings.hyperparameters import Count
 from keras_optx.settings.roles import Treatment
+from keras_optx.settings.selection import Selection
 from keras_optx.state.entry import Entry, OwnNumber
 from keras_optx.step.scalars import Fact
 
@@ -67,6 +68,7 @@ class Recommended(Muon):
         "use_ema": True,
         "ema_momentum": 1.0,
     }
+    pretrained: Selection | None = None
     steps = Count(default=0, per_group=False)
     batch_size = Count(default=0, per_group=False)
     pretrained_rate = Number(fixed=True, default=0.0, per_group=False)
@@ -82,9 +84,24 @@ class Recommended(Muon):
             period = Optimizer.gradient_accumulation_steps.check(arguments[_PERIOD], _PERIOD)
             arguments["run_end"] = arguments["steps"] / (period or 1)
 
-    @staticmethod
-    def treatments(engine: Engine, entries: Sequence[Entry]) -> list[Treatment]:
-        return choices.treatments(engine, entries)
+    def treatments(self, engine: Engine, entries: Sequence[Entry]) -> list[Treatment]:
+        """The first choices for new entries of `engine`, which is a wrapper's if this optimizer is within one."""
+        pretrained.check_matches(self.pretrained, engine.roster.model_weights())
+        return choices.treatments(engine, entries, self.pretrained)
+
+    def get_config(self) -> dict[str, Any]:
+        roster, config = self._engine.roster, super().get_config()
+        if self.pretrained:
+            variables = roster.candidates(self._engine.listed_variables())
+            config["pretrained"] = self.pretrained.get_config(variables, roster.model_weights())
+        return config
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Self:
+        optimizer = super().from_config({k: v for k, v in config.items() if k != "pretrained"}, custom_objects)
+        if "pretrained" in config:
+            optimizer.pretrained = Selection.from_config(config["pretrained"], "`pretrained`")
+        return optimizer
 
     def variable_options(self, variable: Variable) -> dict[str, Any]:
         role = self.role_of(variable)

@@ -10,14 +10,14 @@ from keras_optx.interface import backend, keras_internals
 from keras_optx.state.entry import Entry
 
 _USUAL_LENGTH = 32  # For an axis whose length the model leaves open.
+_HIDING_THE_LENGTH = (layers.RNN, layers.TimeDistributed, layers.MultiHeadAttention)  # From their parts.
 
 
 def positions_in(model: keras.Layer) -> dict[Hashable, int]:
     """The rows for each example, by the identity of each variable whose layer knows the shape that it was built on."""
     found: dict[Hashable, int] = {}
     for layer in keras_internals.all_layers(model):
-        runs_its_parts_in_time = isinstance(layer, layers.RNN | layers.TimeDistributed)
-        weights = layer.weights if runs_its_parts_in_time else keras_internals.own_weights(layer)
+        weights = layer.weights if isinstance(layer, _HIDING_THE_LENGTH) else keras_internals.own_weights(layer)
         if weights and (shape := _input_shape(layer)):
             count = _positions(layer, shape)
             for variable in weights:

@@ -30,7 +30,7 @@ class RecommendedRun(Callback):
 
     @contextlib.contextmanager
     def around(self, fit: Fit) -> Iterator[None]:
-        self._fit = fit
+        self._fit, self._has_onlookers = fit, len(fit.callbacks) > 1
         fit.showing_averages.update(self._engines)
         try:
             yield
@@ -85,7 +85,11 @@ class RecommendedRun(Callback):
                 self._renewal = statistics.Renewal(model, norms)
             self._renewal.renew(sample.batches)
 
-    on_test_begin = on_epoch_end = _show_average
+    on_test_begin = on_train_end = _show_average
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._has_onlookers:
+            self._show_average()
 
 
 def _plan_run(engine: Engine, fit: Fit, epoch: int) -> None:

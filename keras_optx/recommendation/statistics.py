@@ -1,7 +1,6 @@
 """Gives batch normalization the statistics that belong to the average of the weights, at the end of each epoch."""
 
 import contextlib
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 
 from keras_optx.interface import Remote, Tensor, backend, keras_internals
 from keras_optx.interface.overriding import overriding
+from keras_optx.recommendation import forward
 from keras_optx.settings import roles
-from keras_optx.state import blocks, buffers
+from keras_optx.state import blocks
 
 
 def can_be_renewed(model: keras.Model) -> bool:
@@ -29,35 +29,25 @@ class Renewal:
         self._model, self.norms = model, list(norms)
         self._moving = [variable for norm in norms for variable in (norm.moving_mean, norm.moving_variance)]
         self._variables = model.variables
-        forward = backend.tracing.untraced(self._statistics)
-        is_eager = model.run_eagerly or (backend.trainer.is_stateless and not model.jit_compile)
-        self._measure = forward if is_eager else backend.tracing.traced(forward, self._variables)
+        self._measure = forward.compiled(backend.tracing.untraced(self._statistics), model)
 
     def renew(self, batches: Sequence[Any]) -> None:
         """Sets the statistics to their mean over those of the batches that give finite ones."""
         inputs = [keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches]
-        of_modules = buffers.copied(self._model)
-        measured = np.array([backend.on_host(statistics) for statistics in list(map(self._measure, inputs))])
-        buffers.restore(self._model, of_modules)
+        with forward.keeping_modules(self._model):
+            measured = np.array([backend.on_host(statistics) for statistics in list(map(self._measure, inputs))])
         if inputs and (are_finite := np.isfinite(measured).all(1)).any():
-            mean = np.average(measured[are_finite], 0, np.array(list(map(examples_in, inputs)))[are_finite])
+            mean = np.average(measured[are_finite], 0, np.array(list(map(forward.examples_in, inputs)))[are_finite])
             ends = np.cumsum([variable.shape[0] for variable in self._moving])
             for variable, value in zip(self._moving, np.split(mean, ends[:-1]), strict=True):
                 blocks.assign(variable, value)
 
     def _statistics(self, x: Any) -> Tensor:
         """One batch's statistics, side by side. A layer that the model calls in inference mode gives those it has."""
-        mode = {"training": True} if "training" in inspect.signature(self._model.call).parameters else {}
         with contextlib.ExitStack() as stack:
             for norm in self.norms:
                 stack.enter_context(overriding(norm, momentum=0.0))
-            stack.enter_context(keras.StatelessScope([(variable, variable.value) for variable in self._variables]))
-            self._model(x, **mode)
+            stack.enter_context(forward.scope_with(forward.values_of(self._variables)))
+            forward.in_training(self._model, x)
             dtype = keras.backend.result_type("float32", *(variable.dtype for variable in self._moving))
             return backend.concatenate([backend.cast(variable.value, dtype) for variable in self._moving])
-
-
-def examples_in(data: Any) -> int:
-    """The number of examples in a batch, or in any part of one."""
-    sizes = (x.shape[0] for x in keras.tree.flatten(data) if len(getattr(x, "shape", ())))
-    return int(next(sizes, None) or 1)

@@ -99,10 +99,10 @@ def _squarest(variable: Variable, kind: str, inputs_come_first: bool) -> Role:
 
 def of_model(model: keras.Layer) -> dict[object, Role]:
     """The role of each of a model's variables, by its identity. A shared one gets it from its first layer."""
-    heads = set(map(id, _heads(model)))
+    of_heads = set(map(id, heads(model)))
     found: dict[object, Role] = {}
     for layer in keras_internals.all_layers(model):
-        is_head = id(layer) in heads
+        is_head = id(layer) in of_heads
         if isinstance(layer, layers.TorchModuleWrapper):
             found = backend.modules.roles(layer, is_head) | found
         for variable in keras_internals.own_weights(layer):
@@ -172,14 +172,14 @@ def _of_equation(equation: str, rank: int) -> Role | None:
     )
 
 
-def _heads(model: keras.Layer) -> Iterator[keras.Layer]:
+def heads(model: keras.Layer) -> Iterator[keras.Layer]:
     """The linear layers whose results the model returns, with no weights and no other branch in between."""
     outputs = keras_internals.symbolic_outputs(model)
     for last in map(_last_with_weights, outputs) if outputs else _with_weights(getattr(model, "layers", ()))[-1:]:
         while isinstance(last, layers.Wrapper):
             last = last.layer
         if isinstance(last, keras.Model):
-            yield from _heads(last)
+            yield from heads(last)
         elif isinstance(last, (*LINEAR_LAYERS, layers.TorchModuleWrapper)):
             yield last
 

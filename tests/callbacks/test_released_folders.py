@@ -53,6 +53,23 @@ def with_lora_and_a_loader(callbacks):
     return model, runs.train(model, callbacks, x=runs.shuffled_source())
 
 
+def _recommended(callbacks, **arguments):
+    """It was killed after nine batches."""
+    keras.utils.set_random_seed(0)
+    model = small_model()
+    model.add(keras.layers.Dense(2, kernel_initializer=keras.initializers.GlorotUniform(4)))
+    model.compile(ox.recommended(model, 12, groups=[ox.Group("low", lr_multiplier=0.5)], **arguments), "mse")
+    return model, runs.train(model, callbacks, x=small_data()[0], y=small_data()[1], batch_size=6, shuffle=False)
+
+
+def recommended(callbacks):
+    return _recommended(callbacks)
+
+
+def recommended_for_a_pretrained_model(callbacks):
+    return _recommended(callbacks, pretrained=True)
+
+
 @pytest.mark.filterwarnings("ignore:The run in the checkpoint had ended")
 @pytest.mark.parametrize(
     "run",
@@ -60,6 +77,8 @@ def with_lora_and_a_loader(callbacks):
         pytest.param(within_a_pass, marks=pytest.mark.skipif(READS_AHEAD, reason="Keras then takes other batches.")),
         pytest.param(with_a_dataset_of_tensorflow, marks=pytest.mark.only("tensorflow")),
         pytest.param(stopped_early, marks=pytest.mark.exhaustive("jax", "tensorflow")),
+        recommended,
+        pytest.param(recommended_for_a_pretrained_model, marks=pytest.mark.exhaustive("jax", "tensorflow")),
         pytest.param(
             with_lora_and_a_loader,
             marks=[pytest.mark.only("torch"), pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="Other dropout.")],

@@ -1,5 +1,6 @@
 """PyTorch's own modules within a Keras model."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -26,6 +27,9 @@ class TorchModules(BackendPart, Modules):
     def fill_buffer(self, buffer: Tensor, value: Tensor | np.ndarray) -> None:
         dtype = self.backend.dtype_of(buffer)
         buffer.detach().copy_(value if torch.is_tensor(value) else self.backend.constant(value, dtype))
+
+    def keeping_generators(self) -> AbstractContextManager[Any]:
+        return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
 
     def batch_norms(self, layer: keras.Layer) -> list[Any]:
         modules = layer.module.modules() if isinstance(layer, keras.layers.TorchModuleWrapper) else ()

@@ -1,0 +1,42 @@
+"""The cheaper products that `Muon` can use."""
+
+import numpy as np
+import pytest
+from helpers import OWN_LOWERING, apply, variable
+
+import keras_optx as ox
+from keras_optx import stacks
+from keras_optx.interface import backend
+
+
+@pytest.mark.parametrize("lowering", OWN_LOWERING, indirect=True)
+@pytest.mark.parametrize("product_dtype", [None, "bfloat16"])
+def test_polar_express_gives_numpys_polar_factor_in_four_steps(product_dtype, lowering):
+    random, gradients = np.random.default_rng(0), []
+    for shape in [(12, 12), (6, 40), (40, 6)]:
+        u, _, v = np.linalg.svd(random.normal(size=shape), full_matrices=False)
+        gradients += [u * np.geomspace(1, 0.01, len(v)) @ v, np.outer(u[:, 0], v[0])]
+    weights = [variable(0 * g) for g in gradients]
+    arguments = {"polar_express": True, "ns_steps": 4, "product_dtype": product_dtype}
+    apply(ox.Muon(1.0, rms_rate=None, **arguments), gradients, weights)
+    for w, g in zip(weights, gradients, strict=True):
+        u, sizes, v = np.linalg.svd(g, full_matrices=False)
+        assert np.linalg.norm(w.numpy(), 2) < 1.4
+        assert np.diag(u.T @ -w.numpy() @ v.T)[sizes > 1e-3] == pytest.approx(1, abs=0.36)
+
+
+@pytest.mark.once
+def test_polar_express_refuses_what_it_would_ignore():
+    for name, value in {"muon_a": 3.0, "ns_steps": 9}.items():
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            ox.Muon(polar_express=True, **{name: value}).build([variable(np.ones((2, 2)))])
+    assert len(ox.optimizers.orthogonal.polar_express(8)) == 8
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_symmetric_product_is_numpys(transposed, monkeypatch):
+    monkeypatch.setattr(stacks, "_WORTH_HALVING", 0)
+    x = np.random.default_rng(0).normal(size=(2, 515, 7)).astype("float32")
+    given = backend.constant(x.transpose(0, 2, 1) if transposed else x, "float32")
+    found = stacks.symmetric_product(given, given, transposed, not transposed)
+    np.testing.assert_allclose(backend.on_host(found), x @ x.transpose(0, 2, 1), atol=1e-4)
