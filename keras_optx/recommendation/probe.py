@@ -74,18 +74,18 @@ class Probe:
 
     def _features_and_gradients(self, batch: Any) -> tuple[Tensor, list[Tensor]]:
         model, everything = self._model, forward.values_of(self._model.variables)
+        copies = [backend.placement.copies(variable)[0] for variable in self._variables]  # Of the first replica.
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
 
         def loss_and_features() -> Tensor:
-            with forward.scope_with([*everything, *forward.values_of(self._variables)]):
+            differentiated = zip(self._variables, map(keras.ops.convert_to_tensor, copies), strict=True)
+            with forward.scope_with([*everything, *differentiated]):
                 outputs, features = self._call(x)
                 loss = keras_internals.training_loss(model, x, y, outputs, sample_weight)
             self._width = features.shape[-1] or 1
             return backend.concatenate([backend.reshape(backend.cast(z, "float32"), (-1,)) for z in (loss, features)])
 
-        both, gradients, _ = backend.gradients.differentiate(
-            loss_and_features, self._variables, lambda both: both[0] * _LOSS_SCALE
-        )
+        both, gradients, _ = backend.gradients.differentiate(loss_and_features, copies, lambda x: x[0] * _LOSS_SCALE)
         return both[1:], list(map(_dense, gradients, self._variables))
 
     def _call(self, x: Any) -> tuple[Any, Tensor]:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import keras
 
 from keras_optx.frameworks.jax import internals
+from keras_optx.interface import keras_internals
 from keras_optx.interface.sparse import Lookups
 from keras_optx.interface.types import Rows, Tensor, Variable
 
@@ -43,10 +44,12 @@ class JaxLookups(Lookups):
         return internals.is_being_differentiated(table.value)
 
     def look_up(self, table: Variable, indices: Tensor, is_asked_for: bool) -> Tensor:
-        value, indices = table.value, keras.ops.convert_to_tensor(indices, sparse=False)
+        # Under mixed precision `table.value` is a cast of the whole table, whose gradient would have no note.
+        uncast = keras_internals.value_in_stateless_scope(table)
+        value, indices = table.value if uncast is None else uncast, keras.ops.convert_to_tensor(indices, sparse=False)
         handed_on, rows = _look_up()(_handed_on.get(id(value), value), indices)
         _remember(_handed_on, value, handed_on)
-        return rows
+        return rows.astype(table.value.dtype)
 
 
 def _remember(memory: dict[int, Any], array: Tensor, value: Any) -> None:
