@@ -1,6 +1,6 @@
 """Has the optimizer of `recommended` make its choices once it has seen a batch, just before that batch trains."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -56,20 +56,20 @@ class Chooser:
         entries = [entry for entry in engine.store.listed() if not _is_settled(entry)]
         counts, selection = engine.store.counts(UPDATES, entries).get(), engine.pipeline.owners[0].pretrained
         untrained = [entry for entry, count in zip(entries, counts, strict=True) if not count]
-        rates = self._pretrained_rates(engine, selection, untrained, batch)
-        chosen = {entry: entry.role.treatment._replace(is_final=True) for entry in entries if entry.role.treatment}
-        chosen |= zip(untrained, choices.treatments(engine, untrained, selection, rates), strict=True)
-        engine.take_roles({entry: entry.role._replace(treatment=own) for entry, own in chosen.items()})
+        rate = self._pretrained_rate(engine, selection, untrained, batch)
+        chosen = {entry: entry.role.treatment for entry in entries if entry.role.treatment}
+        chosen |= zip(untrained, choices.treatments(engine, untrained, selection, rate), strict=True)
+        engine.take_roles({e: e.role._replace(treatment=own._replace(is_final=True)) for e, own in chosen.items()})
 
-    def _pretrained_rates(
+    def _pretrained_rate(
         self, engine: Engine, selection: Selection | None, untrained: Sequence[Entry], batch: Any
-    ) -> Mapping[bool, pretrained.Rate]:
+    ) -> pretrained.Rate | None:
         """Measures all the pretrained variables that are being trained, since they move the features together."""
         keys = pretrained.among(engine, selection, engine.listed_variables())
         if engine.settings["pretrained_rate"] or keys.isdisjoint(backend.identity(e.variable) for e in untrained):
-            return pretrained.USUAL_RATES
+            return None
         variables = [variable for variable in engine.listed_variables() if backend.identity(variable) in keys]
-        return pretrained.measured_rates(self._model, variables, batch)
+        return pretrained.measured_rate(self._model, variables, batch)
 
 
 def _is_settled(entry: Entry | None) -> bool:

@@ -24,7 +24,7 @@ _DECAY_DELAY = 1000  # Updates. Decay by age takes a share of `age_decay / (t + 
 _AVERAGE_POWER = 9  # The average weighs the n-th update by about n to this power.
 _AGEING_ON_ITS_OWN = 10.0  # Outside `fit`, with no end in sight, only a lower rate takes the noise out of the weights.
 _PERIOD = "gradient_accumulation_steps"
-_UNCHOSEN = Treatment(is_orthogonal=False, rate=1.0, age_decay=0.0, reason="", is_final=False)
+_UNCHOSEN = Treatment(1.0, "", is_final=False)
 
 
 def _share_of_rate(h: Hyperparameters) -> Value:
@@ -60,11 +60,11 @@ class Recommended(Muon):
         "weight_decay": None,
         "adam_weight_decay": None,
         "adam_beta_2": 0.99,
-        "momentum": 0.9,
+        "momentum": 0.85,
         "flatten": True,
         "scale_mode": "aspect",
         "polar_express": True,
-        "ns_steps": 3,
+        "ns_steps": 4,
         "use_ema": True,
         "ema_momentum": 1.0,
     }
@@ -108,6 +108,8 @@ class Recommended(Muon):
         treatment, options = role.treatment or _UNCHOSEN, Muon.variable_options(self, variable)
         if not treatment.is_orthogonal:
             options = dict.fromkeys(options, False)
+        if treatment.has_fewer_steps:
+            options["ns_steps"] = max(self.get_hyperparameter("ns_steps", variable) - 1, 1)
         is_lazy_table = role.kind == "embedding" and self.get_hyperparameter("lazy", variable)
         if is_lazy_table or isinstance(variable, Remote):  # An average would have every step write all the rows.
             options["use_ema"] = False

@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,8 +18,10 @@ from keras_optx.settings.selection import Candidates, Selection, path_of
 ALL_BUT_THE_HEAD = [roles.role(*(kind for kind in roles.KINDS if kind != "head"))]
 
 _CHANGE_IN_A_STEP = 0.8  # Of the features, if all the elements of a step had the full rate and the gradient's sign.
+_CHANGE_WITH_LORA = 0.25  # One factor starts at 0, so the other's steps add their part only later.
 _WITH_BATCH_NORM = 30.0  # It takes out again most of what a step does to the features.
 _HIGHEST_RATE = 0.01
+_USUAL_RATE, _USUAL_RATE_OF_LORA = 5e-5, 2e-3  # Where nothing can be measured.
 
 
 class Rate(NamedTuple):
@@ -27,17 +29,9 @@ class Rate(NamedTuple):
     reason: str
 
 
-_UNMEASURED = "It is pretrained, and no batch has shown how far a step moves the model."
-USUAL_RATES = {False: Rate(5e-5, _UNMEASURED), True: Rate(2e-3, _UNMEASURED)}  # By whether it is a factor of LoRA's.
-
-
-def is_factor(variable: Variable) -> bool:
-    return lora.is_factor(variable.name)
-
-
 def among(engine: Engine, selection: Selection | None, variables: Sequence[Variable]) -> set[Hashable]:
     """The identities of the variables that are pretrained. LoRA's factors always change a pretrained kernel."""
-    found = {backend.identity(variable) for variable in variables if is_factor(variable)}
+    found = {backend.identity(variable) for variable in variables if _is_factor(variable)}
     if selection is None:
         return found
     weights, given = engine.roster.model_weights(), engine.roster.candidates(variables)
@@ -65,37 +59,38 @@ def check_matches(selection: Selection | None, weights: Candidates | None) -> No
         )
 
 
-def measured_rates(model: keras.Model, variables: Sequence[Variable], batch: Any) -> Mapping[bool, Rate]:
-    """The rates of pretrained `variables`, as in `USUAL_RATES`, from how far a step of each kind moves the model."""
-    probe, rates = Probe(model, variables, batch), dict(USUAL_RATES)
-    for of_lora in sorted(set(map(is_factor, variables))):
-        try:
-            sensitivity = probe.sensitivity([v for v in variables if is_factor(v) == of_lora], rates[of_lora].value)
-        except Exception as error:  # A `train_step` of one's own may call the model in a way of its own.
-            _warn_unmeasured(rates[of_lora], f"Calling it on the batch raised {type(error).__name__}: {error}")
-            break
-        if math.isnan(sensitivity):
-            _warn_unmeasured(rates[of_lora], "Its first batch gave no finite gradient.")
-        else:
-            rates[of_lora] = _rate_for(sensitivity, 2 * probe.norms_on_batch >= max(_kernels_in(model), 1))
-    return rates
+def usual_rate(variable: Variable) -> Rate:
+    return Rate(_USUAL_RATE_OF_LORA if _is_factor(variable) else _USUAL_RATE, "It is pretrained, and is not measured.")
 
 
-def _rate_for(sensitivity: float, has_batch_norm: bool) -> Rate:
-    rate = min(_CHANGE_IN_A_STEP / sensitivity * (_WITH_BATCH_NORM if has_batch_norm else 1), _HIGHEST_RATE)
-    reason = f"It is pretrained, and a step of {0.1 / sensitivity:.1g} changed the model's features by a tenth."
-    reason += " Batch normalization runs on each batch, which allows a higher rate." * has_batch_norm
-    return Rate(float(f"{rate:.2g}"), reason)  # Machines round the sums differently, and each should get the same.
-
-
-def _kernels_in(model: keras.Model) -> int:
+def measured_rate(model: keras.Model, variables: Sequence[Variable], batch: Any) -> Rate | None:
+    """The one rate of the pretrained `variables`, from how far their step moves the model, if that can be told."""
     known = roles.of_model(model)
-    return sum(known[backend.identity(variable)].kind == "matrix" for variable in model.trainable_variables)
+    kernels = [v for v in variables if known[backend.identity(v)].kind == "matrix" and not _is_factor(v)]
+    is_lora = any(map(_is_factor, variables)) and not kernels
+    probe = Probe(model, variables, batch)
+    try:
+        sensitivity = probe.sensitivity(_USUAL_RATE_OF_LORA if is_lora else _USUAL_RATE)
+    except Exception as error:  # A `train_step` of one's own may call the model in a way of its own.
+        _warn_unmeasured(f"Calling it on the batch raised {type(error).__name__}: {error}")
+        return None
+    if math.isnan(sensitivity):
+        _warn_unmeasured("Its first batch gave no finite gradient.")
+        return None
+    rate = (_CHANGE_WITH_LORA if is_lora else _CHANGE_IN_A_STEP) / sensitivity
+    reason = f"It is pretrained, and a step of {0.1 / sensitivity:.1g} changed the model's features by a tenth."
+    if 2 * probe.norms_on_batch >= len(kernels) > 0:
+        rate, reason = rate * _WITH_BATCH_NORM, f"{reason} Batch normalization runs on each batch, which allows more."
+    return Rate(float(f"{min(rate, _HIGHEST_RATE):.2g}"), reason)  # Machines round the sums differently.
 
 
-def _warn_unmeasured(rate: Rate, cause: str) -> None:
+def _is_factor(variable: Variable) -> bool:
+    return lora.is_factor(variable.name)
+
+
+def _warn_unmeasured(cause: str) -> None:
     warnings.warn(
-        f"`recommended` could not measure the pretrained model, and takes a rate of {rate.value:g} for it. Give a "
-        f"`learning_rate` to choose another. {cause}",
+        f"`recommended` could not measure the pretrained model, and takes a rate of {_USUAL_RATE:g} for it, or "
+        f"{_USUAL_RATE_OF_LORA:g} for LoRA. Give a `learning_rate` to choose another. {cause}",
         stacklevel=2,
     )

@@ -37,12 +37,12 @@ class Probe:
         self._width = 1
         self.norms_on_batch = 0
 
-    def sensitivity(self, moved: Sequence[Variable], first_step: float) -> float:
-        """The features' relative change for each unit of a step of `moved` along the gradient's signs, or NaN."""
-        before, signs = self._start
+    def sensitivity(self, first_step: float) -> float:
+        """The features' relative change for each unit of a step along the gradient's signs, or NaN if there is none."""
+        before, signs = self._features_and_signs()
         rows = before.reshape(-1, self._width)
         spread = np.linalg.norm(rows - rows.mean(0) * (len(rows) > 1))  # What all examples share tells none apart.
-        starts = [(v, backend.to_numpy(v), signs[id(v)]) for v in moved if id(v) in signs]
+        starts = [(variable, backend.to_numpy(variable), sign) for variable, sign in signs]
         step = first_step
         with uninterrupted(), contextlib.ExitStack() as stack:
             for variable, value, _ in starts:
@@ -57,15 +57,11 @@ class Probe:
                 step *= _CHANGE / max(change, _CHANGE / 100)
         return found if 0 < found < math.inf else math.nan
 
-    @functools.cached_property
-    def _start(self) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """The features, and the signs of each gradient by the id of its variable."""
+    def _features_and_signs(self) -> tuple[np.ndarray, list[tuple[Variable, np.ndarray]]]:
+        """The features, and each variable that has a gradient with that gradient's signs."""
         features, gradients = self._run()
-        return features, {
-            id(variable): np.sign(np.nan_to_num(backend.on_host(gradient))).astype("int8")
-            for variable, gradient in zip(self._variables, gradients, strict=True)
-            if gradient is not None
-        }
+        present = ((v, g) for v, g in zip(self._variables, gradients, strict=True) if g is not None)
+        return features, [(v, np.sign(np.nan_to_num(backend.on_host(g))).astype("int8")) for v, g in present]
 
     def _run(self) -> tuple[np.ndarray, Sequence[Tensor]]:
         with forward.keeping_modules(self._model):

@@ -85,7 +85,10 @@ def _flag(value: Any) -> bool:
     return isinstance(value, bool | np.bool_)
 
 
-_TREATMENT = {"is_orthogonal": _flag, "rate": _scale, "age_decay": _scale, "reason": _text, "is_final": _flag}
+_TREATMENT = {
+    **{"rate": _scale, "age_decay": _scale, "reason": _text},
+    **dict.fromkeys(("is_final", "is_orthogonal", "has_fewer_steps"), _flag),
+}
 
 
 def check_version(state: Any) -> None:

@@ -18,7 +18,7 @@ from keras_optx.settings.roles import Treatment
 _OWN_GROUPS = ("complex", "heads", "lora")
 _CHOSEN = (
     *("weight_decay", "adam_weight_decay", "adam_lr_ratio", "adam_beta_2"),
-    *("momentum", "ns_steps", "product_dtype", "use_ema", "ema_momentum"),
+    *("product_dtype", "use_ema", "ema_momentum"),
 )
 _USUAL_PEAKS = {"Muon": 0.04, "AdamW": 5e-5}
 
@@ -44,9 +44,8 @@ def upgraded(engine: Engine, state: State) -> State:
     def with_treatment(record: Record) -> Record:
         group = "lora" if lora.is_factor(record["path"]) else "heads" if record["role"][0] == "head" else ""
         share = shares.get(group, 1.0) if record["position"] in ungrouped else 1.0
-        reason = "The run began with version 0.2.0."
-        treatment = Treatment("velocity" not in record["slots"], share * peak / rate, 0.0, reason, is_final=True)
-        return {**record, "treatment": treatment._asdict()}
+        treatment = Treatment(share * peak / rate, "The run began with version 0.2.0.", is_final=True)
+        return {**record, "treatment": treatment._replace(is_orthogonal="velocity" not in record["slots"])._asdict()}
 
     return {
         **state,

@@ -25,11 +25,12 @@ LINEAR_LAYERS = (layers.Dense, layers.EinsumDense, *_CONVOLUTIONS, *_TRANSPOSED,
 class Treatment(NamedTuple):
     """What `recommended` has chosen for a variable. The numbers are multiples of the optimizer's learning rate."""
 
-    is_orthogonal: bool
     rate: float
-    age_decay: float
     reason: str
     is_final: bool  # Otherwise it is chosen again when the first batch is seen.
+    age_decay: float = 0.0
+    is_orthogonal: bool = False
+    has_fewer_steps: bool = False  # One less than `ns_steps`.
 
 
 class Role(NamedTuple):

@@ -25,39 +25,39 @@ def _wide(**compiled):
 
 @pytest.mark.parametrize(
     ("arguments", "batch_size", "middle"),
-    [({}, 32, "AdamW"), ({}, 512, "Muon"), ({"gradient_accumulation_steps": 4}, 128, "Muon")],
+    [({}, 32, "AdamW"), ({}, 1024, "Muon"), ({"gradient_accumulation_steps": 4}, 256, "Muon")],
 )
 @pytest.mark.sampled(3)
 def test_muon_takes_a_matrix_if_a_step_has_rows_enough(arguments, batch_size, middle):
     model, (x, y) = _wide(**arguments), small_data(1024)
     model.fit(((x[:batch_size], y[:batch_size]) for _ in range(4)), shuffle=False, verbose=0)
-    assert rules_of(model) == ["Muon", middle, "AdamW"]
+    assert rules_of(model) == ["AdamW", middle, "AdamW"]
     rows = batch_size * arguments.get("gradient_accumulation_steps", 1)
-    assert f"{rows} rows" in model.optimizer.describe_rule(model.weights[2])
+    assert f"{rows:,} rows" in model.optimizer.describe_rule(model.weights[2])
     assert "the model's output" in " ".join(summary_of(model.optimizer).split())
 
 
 @pytest.mark.once
 def test_sequences_and_images_have_more_rows():
     inputs = keras.Input((50, 8))
-    x = layers.Conv1D(16, 3, strides=2, padding="same")(inputs)
+    x = layers.Conv1D(16, 3, strides=2, padding="same")(layers.Dense(8)(inputs))
     x = layers.MultiHeadAttention(2, 8)(x, x)
     x = layers.Dense(4)(layers.Bidirectional(layers.GRU(4))(x))
     model = keras.Model(inputs, layers.Dense(1)(x))
     (optimizer := ox.recommended(model, batch_size=10)).build(model.trainable_variables)
     kernels = [v for v in model.trainable_variables if optimizer.role_of(v).kind == "matrix"]
-    rows = [int(optimizer.describe_rule(v).split(" rows")[0].split()[-1]) for v in kernels]
-    assert rows == 9 * [250] + [10]
+    reasons = ["the model's input", *5 * ["cheap for 250 rows"], *4 * ["recurrent"], "cheap for 10 rows"]
+    assert all(reason in optimizer.describe_rule(v) for v, reason in zip(kernels, reasons, strict=True))
 
 
 @pytest.mark.once
 def test_a_group_can_choose_the_rule_and_the_decay():
-    groups = [ox.Group("low/kernel", role="other", weight_decay=0.0), ox.Group("middle", lr_multiplier=0.0)]
+    groups = [ox.Group("low/kernel", role="matrix", weight_decay=0.0), ox.Group("middle", lr_multiplier=0.0)]
     model = small_model()
     model.compile(ox.recommended(groups=groups), "mse")
     before = model.layers[1].get_weights()
     fit(model, 3)
-    assert rules_of(model) == ["AdamW", "Muon", "AdamW"]
+    assert rules_of(model) == ["Muon", "Muon", "AdamW"]
     assert_close(model.layers[1].weights, before)
 
 
@@ -107,7 +107,7 @@ def test_copies_wrappers_and_the_other_functions():
     model.compile(ox.Lookahead(ox.recommended(beta_2=0.9)), "mse")
     losses = fit(model, 20).history["loss"]
     assert (
-        losses[-1] < losses[0] and rules_of(model) == ["Muon", "Muon", "AdamW"] and model.optimizer.adam_beta_2 == 0.9
+        losses[-1] < losses[0] and rules_of(model) == ["AdamW", "Muon", "AdamW"] and model.optimizer.adam_beta_2 == 0.9
     )
     config = json.loads(json.dumps(keras.optimizers.serialize(ox.recommended(steps=np.int64(9)))))
     assert keras.optimizers.deserialize(config).steps == pickle.loads(pickle.dumps(ox.recommended(steps=9))).steps == 9

@@ -27,7 +27,13 @@ X, Y = small_data(64)
 def _normed(seed=0, optimizer=None, **compiled):
     """It is not built."""
     keras.utils.set_random_seed(seed)
-    stack = [layers.Dense(8), layers.BatchNormalization(), layers.Activation("tanh"), layers.Dropout(0.1)]
+    stack = [
+        layers.Dense(8),
+        layers.BatchNormalization(),
+        layers.Activation("tanh"),
+        layers.Dropout(0.1),
+        layers.Dense(4),
+    ]
     model = keras.Sequential([*stack, layers.Dense(1)])
     model.compile(optimizer or ox.recommended(), "mse", **compiled)
     return model
@@ -135,11 +141,11 @@ def test_a_loaded_model_goes_on_as_it_would_have(tmp_path):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((4,)), layers.Dense(160, "relu"), layers.Dense(160), layers.Dense(1)])
     model.compile(ox.recommended(), "mse")
-    x, y = small_data(1024)
+    x, y = small_data(2048)
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
-    model.fit(x, y, 512, 6, 0, [saver], shuffle=False)
+    model.fit(x, y, 1024, 6, 0, [saver], shuffle=False)
     resumed = keras.models.load_model(tmp_path / "3.keras")
-    resumed.fit(x, y, 512, 6, 0, shuffle=False, initial_epoch=3)
+    resumed.fit(x, y, 1024, 6, 0, shuffle=False, initial_epoch=3)
     assert_same_bits(resumed.get_weights(), model.get_weights())
     model.save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
@@ -211,5 +217,5 @@ def test_on_two_replicas(strategy):
         model = _normed()
         model.build((None, 4))
     losses = model.fit(X, Y, 8, 10, shuffle=False, verbose=0).history["loss"]
-    assert losses[-1] < losses[0] and "for 8 rows" in model.optimizer.describe_rule(model.weights[0])
+    assert losses[-1] < losses[0] and "for 8 rows" in model.optimizer.describe_rule(model.weights[6])
     _assert_statistics_belong_to_the_weights(model, [X[:4], X[32:36]])

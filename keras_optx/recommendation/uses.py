@@ -1,33 +1,51 @@
-"""How many rows a kernel multiplies for each example: one in a dense layer, and more along a sequence or an image."""
+"""How a model uses each of its variables, as far as its layers and the shapes that they were built on tell."""
 
 import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import keras
 from keras import layers
 
 from keras_optx.interface import backend, keras_internals
+from keras_optx.settings import roles
 from keras_optx.state.entry import Entry
 
 _USUAL_LENGTH = 32  # For an axis whose length the model leaves open.
 _HIDING_THE_LENGTH = (layers.RNN, layers.TimeDistributed, layers.MultiHeadAttention)  # From their parts.
 
 
-def positions_in(model: keras.Layer) -> dict[Hashable, int]:
-    """The rows for each example, by the identity of each variable whose layer knows the shape that it was built on."""
-    found: dict[Hashable, int] = {}
+class Use(NamedTuple):
+    """How a variable is used.
+
+    Attributes:
+        positions: The rows that it multiplies for each example: one in a dense layer, and more along a sequence.
+        reads_input: Whether it is the model's first kernel, with no table before it.
+    """
+
+    positions: int
+    is_recurrent: bool = False
+    reads_input: bool = False
+
+
+def in_model(model: keras.Layer | None) -> dict[Hashable, Use]:
+    """The use of each variable whose layer knows the shape that it was built on, by the variable's identity."""
+    if model is None:
+        return {}
+    known = roles.of_model(model)
+    first = next((key for key in map(backend.identity, model.weights) if known[key].is_linear), None)
+    found: dict[Hashable, Use] = {}
     for layer in keras_internals.all_layers(model):
         weights = layer.weights if isinstance(layer, _HIDING_THE_LENGTH) else keras_internals.own_weights(layer)
         if weights and (shape := _input_shape(layer)):
-            count = _positions(layer, shape)
-            for variable in weights:
-                found.setdefault(backend.identity(variable), count)
+            for key in map(backend.identity, weights):
+                found.setdefault(key, Use(_positions(layer, shape), isinstance(layer, layers.RNN), key == first))
     return found
 
 
-def positions_by_shape(entry: Entry) -> int:
-    """The rows for each example if no layer tells. Kernels with more than two axes serve images or sequences."""
-    return _USUAL_LENGTH if len(entry.shape) > 2 else 1
+def by_shape(entry: Entry) -> Use:
+    """A variable's use if no layer tells. Kernels with more than two axes serve images or sequences."""
+    return Use(_USUAL_LENGTH if len(entry.shape) > 2 else 1)
 
 
 def _input_shape(layer: keras.Layer) -> list[int | None] | None:
