@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_optx.engine import Engine
+from keras_optx.engine import Engine, reports
 from keras_optx.interface import Variable, backend, keras_internals
 from keras_optx.recommendation import choices, forward, pretrained
+from keras_optx.settings import DEFAULT
 from keras_optx.settings.selection import Selection
 from keras_optx.state.entry import Entry
 from keras_optx.state.slots import UPDATES
@@ -56,20 +57,25 @@ class Chooser:
         entries = [entry for entry in engine.store.listed() if not _is_settled(entry)]
         counts, selection = engine.store.counts(UPDATES, entries).get(), engine.pipeline.owners[0].pretrained
         untrained = [entry for entry, count in zip(entries, counts, strict=True) if not count]
-        rate = self._pretrained_rate(engine, selection, untrained, batch)
+        found = self._measure(engine, selection, untrained, batch)
         chosen = {entry: entry.role.treatment for entry in entries if entry.role.treatment}
-        chosen |= zip(untrained, choices.treatments(engine, untrained, selection, rate), strict=True)
+        chosen |= zip(untrained, choices.treatments(engine, untrained, selection, found), strict=True)
         engine.take_roles({e: e.role._replace(treatment=own._replace(is_final=True)) for e, own in chosen.items()})
+        if untrained and engine.settings["run_epochs"] and len(untrained) < len(engine.store.listed()):
+            engine.change({(DEFAULT, "run_start"): reports.updates_taken(engine)})  # An unfreezing begins a new run.
 
-    def _pretrained_rate(
+    def _measure(
         self, engine: Engine, selection: Selection | None, untrained: Sequence[Entry], batch: Any
-    ) -> pretrained.Rate | None:
+    ) -> pretrained.Findings:
         """Measures all the pretrained variables that are being trained, since they move the features together."""
-        keys = pretrained.among(engine, selection, engine.listed_variables())
-        if engine.settings["pretrained_rate"] or keys.isdisjoint(backend.identity(e.variable) for e in untrained):
-            return None
-        variables = [variable for variable in engine.listed_variables() if backend.identity(variable) in keys]
-        return pretrained.measured_rate(self._model, variables, batch)
+        trained = engine.listed_variables()
+        keys = pretrained.among(engine, selection, trained)
+        new = [entry.variable for entry in untrained if backend.identity(entry.variable) not in keys]
+        needs_rate = len(new) < len(untrained) and not engine.settings["pretrained_rate"]
+        if not (needs_rate or (new and (selection or keys))):
+            return pretrained.NO_FINDINGS
+        moved = [variable for variable in trained if needs_rate and backend.identity(variable) in keys]
+        return pretrained.measured(self._model, moved, new, batch)
 
 
 def _is_settled(entry: Entry | None) -> bool:

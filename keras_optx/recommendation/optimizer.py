@@ -21,6 +21,7 @@ from keras_optx.state.entry import Entry, OwnNumber
 from keras_optx.step.scalars import Fact
 
 _DECAY_DELAY = 1000  # Updates. Decay by age takes a share of `age_decay / (t + _DECAY_DELAY)` on each.
+_MOST_WARMUP = 0.1  # Of a run.
 _AVERAGE_POWER = 9  # The average weighs the n-th update by about n to this power.
 _AGEING_ON_ITS_OWN = 10.0  # Outside `fit`, with no end in sight, only a lower rate takes the noise out of the weights.
 _PERIOD = "gradient_accumulation_steps"
@@ -30,10 +31,12 @@ _UNCHOSEN = Treatment(1.0, "", is_final=False)
 def _share_of_rate(h: Hyperparameters) -> Value:
     """The rate rises over a variable's first updates, sinks as it ages, and falls to 0 at the end of a known run."""
     left = h.run_end - scalar(Fact.STEP) + 1
-    fall = where(left > 0, minimum(left / (h.fall_share * (h.run_end - h.run_start)), 1.0), 1.0)
+    length = h.run_end - h.run_start
+    fall = where(left > 0, minimum(left / (h.fall_share * length), 1.0), 1.0)
+    warmup = where(left > 0, minimum(h.warmup_steps, _MOST_WARMUP * length), h.warmup_steps)
     is_on_its_own = (left <= 0) & (h.run_epochs == 0)
     ageing = h.ageing * where(is_on_its_own, _AGEING_ON_ITS_OWN, 1.0)
-    return minimum(h.t / h.warmup_steps, 1.0) / sqrt(1 + h.t * ageing) * fall
+    return minimum(h.t / warmup, 1.0) / sqrt(1 + h.t * ageing) * fall
 
 
 def _own_rate(h: Hyperparameters) -> Value:
@@ -87,7 +90,7 @@ class Recommended(Muon):
     def treatments(self, engine: Engine, entries: Sequence[Entry]) -> list[Treatment]:
         """The first choices for new entries of `engine`, which is a wrapper's if this optimizer is within one."""
         pretrained.check_matches(self.pretrained, engine.roster.model_weights())
-        return choices.treatments(engine, entries, self.pretrained)
+        return choices.treatments(engine, entries, self.pretrained, pretrained.NO_FINDINGS)
 
     def get_config(self) -> dict[str, Any]:
         roster, config = self._engine.roster, super().get_config()

@@ -3,13 +3,13 @@
 import itertools
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_optx.engine.engine import Engine
-from keras_optx.interface import Variable, backend
+from keras_optx.interface import Variable, backend, keras_internals
 from keras_optx.recommendation.probe import Probe
 from keras_optx.saving import lora
 from keras_optx.settings import roles
@@ -19,6 +19,7 @@ ALL_BUT_THE_HEAD = [roles.role(*(kind for kind in roles.KINDS if kind != "head")
 
 _CHANGE_IN_A_STEP = 0.8  # Of the features, if all the elements of a step had the full rate and the gradient's sign.
 _CHANGE_WITH_LORA = 0.25  # One factor starts at 0, so the other's steps add their part only later.
+_CHANGE_OF_A_NEW_LAYER = 1.25  # Of each of its outputs, likewise.
 _WITH_BATCH_NORM = 30.0  # It takes out again most of what a step does to the features.
 _HIGHEST_RATE = 0.01
 _USUAL_RATE, _USUAL_RATE_OF_LORA = 5e-5, 2e-3  # Where nothing can be measured.
@@ -27,6 +28,21 @@ _USUAL_RATE, _USUAL_RATE_OF_LORA = 5e-5, 2e-3  # Where nothing can be measured.
 class Rate(NamedTuple):
     value: float
     reason: str
+
+
+class Findings(NamedTuple):
+    """What measuring a pretrained model has shown.
+
+    Attributes:
+        rate: That of the pretrained variables.
+        input_sizes: The mean absolute value of each new kernel's inputs, by the kernel's identity.
+    """
+
+    rate: Rate | None
+    input_sizes: Mapping[Hashable, float]
+
+
+NO_FINDINGS = Findings(None, {})
 
 
 def among(engine: Engine, selection: Selection | None, variables: Sequence[Variable]) -> set[Hashable]:
@@ -63,34 +79,48 @@ def usual_rate(variable: Variable) -> Rate:
     return Rate(_USUAL_RATE_OF_LORA if _is_factor(variable) else _USUAL_RATE, "It is pretrained, and is not measured.")
 
 
-def measured_rate(model: keras.Model, variables: Sequence[Variable], batch: Any) -> Rate | None:
-    """The one rate of the pretrained `variables`, from how far their step moves the model, if that can be told."""
-    known = roles.of_model(model)
+def measured(model: keras.Model, variables: Sequence[Variable], new: Sequence[Variable], batch: Any) -> Findings:
+    """Measures the model, for its pretrained `variables` that are being trained, and for its `new` ones."""
+    known, new_keys = roles.of_model(model), set(map(backend.identity, new))
     kernels = [v for v in variables if known[backend.identity(v)].kind == "matrix" and not _is_factor(v)]
     is_lora = any(map(_is_factor, variables)) and not kernels
-    probe = Probe(model, variables, batch)
+    linear = (layer for layer in keras_internals.all_layers(model) if isinstance(layer, roles.LINEAR_LAYERS))
+    first_weights = ((layer, backend.identity(v)) for layer in linear for v in keras_internals.own_weights(layer)[:1])
+    new_layers = {key: layer for layer, key in first_weights if key in new_keys}
     try:
-        sensitivity = probe.sensitivity(_USUAL_RATE_OF_LORA if is_lora else _USUAL_RATE)
+        probe = Probe(model, variables, list(new_layers.values()), batch)
+        found = probe.measure(_USUAL_RATE_OF_LORA if is_lora else _USUAL_RATE)
     except Exception as error:  # A `train_step` of one's own may call the model in a way of its own.
-        _warn_unmeasured(f"Calling it on the batch raised {type(error).__name__}: {error}")
-        return None
-    if math.isnan(sensitivity):
-        _warn_unmeasured("Its first batch gave no finite gradient.")
-        return None
-    rate = (_CHANGE_WITH_LORA if is_lora else _CHANGE_IN_A_STEP) / sensitivity
-    reason = f"It is pretrained, and a step of {0.1 / sensitivity:.1g} changed the model's features by a tenth."
-    if 2 * probe.norms_on_batch >= len(kernels) > 0:
+        return _unmeasured(variables, f"Calling it on the batch raised {type(error).__name__}: {error}")
+    sizes = {key: size for key, size in zip(new_layers, found.input_sizes, strict=True) if 0 < size < math.inf}
+    if math.isnan(found.sensitivity):
+        return _unmeasured(variables, "Its first batch gave no finite gradient.")._replace(input_sizes=sizes)
+    rate = (_CHANGE_WITH_LORA if is_lora else _CHANGE_IN_A_STEP) / found.sensitivity
+    reason = f"It is pretrained, and a step of {0.1 / found.sensitivity:.1g} changed the model's features by a tenth."
+    if 2 * found.norms_on_batch >= len(kernels) > 0:
         rate, reason = rate * _WITH_BATCH_NORM, f"{reason} Batch normalization runs on each batch, which allows more."
-    return Rate(float(f"{min(rate, _HIGHEST_RATE):.2g}"), reason)  # Machines round the sums differently.
+    return Findings(Rate(_rounded(min(rate, _HIGHEST_RATE)), reason), sizes)
+
+
+def rate_for_inputs(count: int, size: float) -> Rate:
+    """The rate of a new kernel behind pretrained layers, whose features may have any size."""
+    rate = _rounded(min(_CHANGE_OF_A_NEW_LAYER / (count * size), 2 * _HIGHEST_RATE))
+    return Rate(rate, f"Its {count:,} inputs, of a size of {size:.2g}, set the rate.")
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")  # Machines round the sums differently, and each should get the same rate.
 
 
 def _is_factor(variable: Variable) -> bool:
     return lora.is_factor(variable.name)
 
 
-def _warn_unmeasured(cause: str) -> None:
-    warnings.warn(
-        f"`recommended` could not measure the pretrained model, and takes a rate of {_USUAL_RATE:g} for it, or "
-        f"{_USUAL_RATE_OF_LORA:g} for LoRA. Give a `learning_rate` to choose another. {cause}",
-        stacklevel=2,
-    )
+def _unmeasured(variables: Sequence[Variable], cause: str) -> Findings:
+    if variables:
+        warnings.warn(
+            f"`recommended` could not measure the pretrained model, and takes a rate of {_USUAL_RATE:g} for it, or "
+            f"{_USUAL_RATE_OF_LORA:g} for LoRA. Give a `learning_rate` to choose another. {cause}",
+            stacklevel=2,
+        )
+    return NO_FINDINGS
