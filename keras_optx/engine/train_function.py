@@ -16,7 +16,7 @@ from keras_optx.engine.undoing import Undoing, optimizers_of_step, terms_for
 from keras_optx.interface import backend, keras_internals
 
 
-class Chooser(Protocol):
+class BatchWatcher(Protocol):
     """Makes choices for variables that have not been trained yet, from the first batch that is to train them."""
 
     def look_again(self) -> None: ...
@@ -39,7 +39,7 @@ class TrainFunction:
         releases: Sequence[Release],
         undoing: Undoing | None,
         optimizers: Sequence[Any],
-        chooser: Chooser | None,
+        chooser: BatchWatcher | None,
     ) -> None:
         self._model, self._function, self.chooser = model, model.train_function, chooser
         functools.update_wrapper(self, self._function, updated=())
@@ -82,7 +82,7 @@ class TrainFunction:
         batches = backend.trainer.of_each_replica(self._model, fit.first_batch_in(first) if fit else first)
         return batches, given if isinstance(given, list) else itertools.chain([first], rest)
 
-    def _after_choosing(self, chooser: Chooser, fit: training.Fit | None, *args: Any) -> Any:
+    def _after_choosing(self, chooser: BatchWatcher, fit: training.Fit | None, *args: Any) -> Any:
         """Shows the chooser the call's first batch, and then trains on it, in a step that follows the choices."""
         model, (batches, given) = self._model, self._peek(fit, args[-1])
 
@@ -129,7 +129,7 @@ def install(
     is_forced: bool,
     releases: Sequence[Release],
     undoing_class: type[Undoing],
-    chooser: Chooser | None,
+    chooser: BatchWatcher | None,
 ) -> Any:
     """Calls `make`, which is Keras's `make_train_function`, and wraps any new function that it gives the model."""
     ours, fit = installed_in(model), training.fit_of(model)

@@ -25,7 +25,7 @@ _HIGHEST_RATE = 0.01
 _USUAL_RATE, _USUAL_RATE_OF_LORA = 5e-5, 2e-3  # Where nothing can be measured.
 
 
-class Rate(NamedTuple):
+class ChosenRate(NamedTuple):
     value: float
     reason: str
 
@@ -38,7 +38,7 @@ class Findings(NamedTuple):
         input_sizes: The mean absolute value of each new kernel's inputs, by the kernel's identity.
     """
 
-    rate: Rate | None
+    rate: ChosenRate | None
     input_sizes: Mapping[Hashable, float]
 
 
@@ -75,8 +75,10 @@ def check_matches(selection: Selection | None, weights: Candidates | None) -> No
         )
 
 
-def usual_rate(variable: Variable) -> Rate:
-    return Rate(_USUAL_RATE_OF_LORA if _is_factor(variable) else _USUAL_RATE, "It is pretrained, and is not measured.")
+def usual_rate(variable: Variable) -> ChosenRate:
+    return ChosenRate(
+        _USUAL_RATE_OF_LORA if _is_factor(variable) else _USUAL_RATE, "It is pretrained, and is not measured."
+    )
 
 
 def measured(model: keras.Model, variables: Sequence[Variable], new: Sequence[Variable], batch: Any) -> Findings:
@@ -99,13 +101,13 @@ def measured(model: keras.Model, variables: Sequence[Variable], new: Sequence[Va
     reason = f"It is pretrained, and a step of {0.1 / found.sensitivity:.1g} changed the model's features by a tenth."
     if 2 * found.norms_on_batch >= len(kernels) > 0:
         rate, reason = rate * _WITH_BATCH_NORM, f"{reason} Batch normalization runs on each batch, which allows more."
-    return Findings(Rate(_rounded(min(rate, _HIGHEST_RATE)), reason), sizes)
+    return Findings(ChosenRate(_rounded(min(rate, _HIGHEST_RATE)), reason), sizes)
 
 
-def rate_for_inputs(count: int, size: float) -> Rate:
+def rate_for_inputs(count: int, size: float) -> ChosenRate:
     """The rate of a new kernel behind pretrained layers, whose features may have any size."""
     rate = _rounded(min(_CHANGE_OF_A_NEW_LAYER / (count * size), 2 * _HIGHEST_RATE))
-    return Rate(rate, f"Its {count:,} inputs, of a size of {size:.2g}, set the rate.")
+    return ChosenRate(rate, f"Its {count:,} inputs, of a size of {size:.2g}, set the rate.")
 
 
 def _rounded(rate: float) -> float:

@@ -24,14 +24,14 @@ def _wide(**compiled):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "batch_size", "middle"),
+    ("arguments", "batch_size", "rule"),
     [({}, 32, "AdamW"), ({}, 1024, "Muon"), ({"gradient_accumulation_steps": 4}, 256, "Muon")],
 )
 @pytest.mark.sampled(3)
-def test_muon_takes_a_matrix_if_a_step_has_rows_enough(arguments, batch_size, middle):
+def test_muon_takes_a_matrix_if_a_step_has_rows_enough(arguments, batch_size, rule):
     model, (x, y) = _wide(**arguments), small_data(1024)
     model.fit(((x[:batch_size], y[:batch_size]) for _ in range(4)), shuffle=False, verbose=0)
-    assert rules_of(model) == ["AdamW", middle, "AdamW"]
+    assert rules_of(model) == [rule, rule, "AdamW"]
     rows = batch_size * arguments.get("gradient_accumulation_steps", 1)
     assert f"{rows:,} rows" in model.optimizer.describe_rule(model.weights[2])
     assert "the model's output" in " ".join(summary_of(model.optimizer).split())
@@ -46,7 +46,7 @@ def test_sequences_and_images_have_more_rows():
     model = keras.Model(inputs, layers.Dense(1)(x))
     (optimizer := ox.recommended(model, batch_size=10)).build(model.trainable_variables)
     kernels = [v for v in model.trainable_variables if optimizer.role_of(v).kind == "matrix"]
-    reasons = ["the model's input", *5 * ["cheap for 250 rows"], *4 * ["recurrent"], "cheap for 10 rows"]
+    reasons = ["cheap for 500 rows", *5 * ["cheap for 250 rows"], *4 * ["recurrent"], "cheap for 10 rows"]
     assert all(reason in optimizer.describe_rule(v) for v, reason in zip(kernels, reasons, strict=True))
 
 
@@ -67,7 +67,7 @@ def _by_formula(w, gradients, rate, decay, steps):
     for t, g in enumerate(gradients, 1):
         m, v = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * g * g
         is_in_run = t <= steps
-        share = min(t / 20, 1) / np.sqrt(1 + t / (1000 if is_in_run else 100))
+        share = min(t / (min(20, steps / 10) if is_in_run else 20), 1) / np.sqrt(1 + t / (1000 if is_in_run else 100))
         share *= min((steps - t + 1) / (0.7 * steps), 1) if is_in_run else 1
         step = np.sqrt(1 - 0.99**t) / (1 - 0.9**t) * m / (np.sqrt(v) + 1e-7)
         w = w - share * (rate * step + decay / (t + 1000) * w)

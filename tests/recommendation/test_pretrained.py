@@ -61,7 +61,16 @@ def test_the_rate_follows_from_how_far_the_features_move(way):
             model.compile(model.optimizer, "mse")
         model.fit(X, Y, 8, 1, 0, [note], shuffle=False)
     assert rate_of(model, backbone.weights[0]) == pytest.approx(expected[-1], rel=0.06)
-    assert rate_of(model, model.layers[-1].kernel) == 0.01
+
+
+@pytest.mark.exhaustive("jax", "tensorflow")
+def test_a_new_layers_rate_follows_from_the_size_of_its_inputs():
+    model, backbone = _transfer(size=100.0)
+    backbone.trainable = False
+    model.compile(ox.recommended(pretrained=backbone), "mse")
+    fit(model)
+    summed = np.abs(small_data()[0][:8] @ backbone.get_weights()[0]).sum(1).mean()
+    assert rate_of(model, model.layers[-1].kernel) == pytest.approx(1.25 / summed, rel=0.06)
 
 
 @pytest.mark.parametrize(("mode", "on_batch"), [({}, True), ({"training": False}, False)])
