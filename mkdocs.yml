@@ -22,7 +22,7 @@ plugins:
 nav:
   - Getting started: index.md
   - Guides:
-      - Train faster: choosing.md
+      - Choosing an optimizer: choosing.md
       - Use less memory: memory.md
       - Train embeddings: embeddings.md
       - Fine-tune: fine_tuning.md

@@ -78,15 +78,18 @@ def tests_of(backend, every):
 
     rows = pytest("rows in `fit`, and the custom call", 2, "tests/engine/test_lookups.py", "tests/lowering/test_xla.py")
     products = pytest("matrix methods, with the device's own products", 1, "tests/optimizers/test_accelerators.py")
+    recommended = pytest("`recommended`", 1, "tests/recommendation")
     if backend == "jax":
         return [
             rows,
             products,
+            recommended,
             pytest("both steps against Keras and the formulas", 3, CONFORMANCE, "tests/step/test_half.py"),
         ]
     checks = [
         rows,
         products,
+        recommended,
         pytest("the native step against stock Keras and the formulas", 2, CONFORMANCE, "-k", "native"),
         pytest("the portable step against the formulas", 1, CONFORMANCE, "-k", "portable"),
         pytest("sparse rows, half precision, fit, guards and saving", 7, *FEATURES, "-k", "not portable"),

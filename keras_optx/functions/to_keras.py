@@ -167,6 +167,8 @@ def _nearest(optimizer: Optimizer) -> Stock:
         cls = keras.optimizers.AdamW if engine.settings["weight_decay"] else keras.optimizers.Adam
     theirs = inspect.signature(cls.__init__).parameters
     arguments = {name: _argument(engine, name, theirs[name].default) for name in _shared_settings(engine) & {*theirs}}
+    if isinstance(core, Recommended):  # Its average has a momentum that Keras cannot follow.
+        arguments = {name: value for name, value in arguments.items() if "ema" not in name.split("_")}
     if base is optimizers.Muon and engine.settings["scale_mode"] == "aspect":
         arguments["rms_rate"] = None  # The rate of that mode is for steps that are not scaled up.
     rate = {} if isinstance(core, _WITH_RELATIVE_RATE) else _rate_argument(engine)

@@ -80,7 +80,7 @@ class Recommended(Muon):
     fall_share = Number("(0, 1]", default=0.7)
     run_start = Number(fixed=True, default=0.0, per_group=False)
     run_end = Number(fixed=True, default=0.0, per_group=False)
-    run_epochs = Count(default=0, per_group=False)
+    run_epochs = Number(fixed=True, default=0.0, per_group=False)
 
     def settle_arguments(self, arguments: dict[str, Any]) -> None:
         if arguments["steps"] and not arguments["run_end"]:

@@ -83,9 +83,10 @@ def usual_rate(variable: Variable) -> ChosenRate:
 
 def measured(model: keras.Model, variables: Sequence[Variable], new: Sequence[Variable], batch: Any) -> Findings:
     """Measures the model, for its pretrained `variables` that are being trained, and for its `new` ones."""
-    known, new_keys = roles.of_model(model), set(map(backend.identity, new))
-    kernels = [v for v in variables if known[backend.identity(v)].kind == "matrix" and not _is_factor(v)]
+    matrices = {key for key, role in roles.of_model(model).items() if role.kind == "matrix"}
+    kernels = [v for v in variables if backend.identity(v) in matrices and not _is_factor(v)]
     is_lora = any(map(_is_factor, variables)) and not kernels
+    new_keys = set(map(backend.identity, new))
     linear = (layer for layer in keras_internals.all_layers(model) if isinstance(layer, roles.LINEAR_LAYERS))
     first_weights = ((layer, backend.identity(v)) for layer in linear for v in keras_internals.own_weights(layer)[:1])
     new_layers = {key: layer for layer, key in first_weights if key in new_keys}

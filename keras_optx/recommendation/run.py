@@ -9,6 +9,7 @@ from keras_optx.engine.training import BatchSample, Fit
 from keras_optx.interface import keras_internals
 from keras_optx.recommendation import statistics
 from keras_optx.settings import DEFAULT, roles
+from keras_optx.state.entry import Entry
 
 _MOST_BATCHES = 16  # That renew the statistics.
 _FEWEST_STEPS_APART = 4  # Between two of them, so that an epoch takes at most a tenth longer.
@@ -30,7 +31,7 @@ class RecommendedRun(Callback):
 
     @contextlib.contextmanager
     def around(self, fit: Fit) -> Iterator[None]:
-        self._fit, self._has_onlookers = fit, len(fit.callbacks) > 1
+        self._fit, self._has_other_callbacks = fit, len(fit.callbacks) > 1
         fit.showing_averages.update(self._engines)
         try:
             yield
@@ -41,17 +42,15 @@ class RecommendedRun(Callback):
                     self._end_run()
 
     def _end_run(self) -> None:
-        """Any later training goes on from the weights that `fit` has ended with."""
+        """Has later training go on from the weights that `fit` ends with, which `EarlyStopping` may have restored."""
         for engine in self._engines:
-            engine.store.at_average.clear()
-            set_run(engine, 0, 0, 0)
+            restored = [entry for entry, aside in engine.store.at_average.items() if aside.value is None]
+            _start_afresh(engine, restored)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         for engine in self._engines:
             if not (self._fit.initial_epoch and engine.settings["run_epochs"]):  # Otherwise a file's run goes on.
-                engine.store.at_average.clear()
-                averaging.restart_averages(engine, engine.store.listed())
-                set_run(engine, 0, 0, 0)
+                _start_afresh(engine, engine.store.listed())
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         fit = self._fit
@@ -63,16 +62,16 @@ class RecommendedRun(Callback):
         self._is_planned = True
         steps = fit.steps_per_epoch
         count = min(max(steps // _FEWEST_STEPS_APART, 1), _MOST_BATCHES) if steps else _MOST_BATCHES
-        # An unbuilt model may turn out to have batch normalization, and a callback may unfreeze some.
         fit.sample = BatchSample(count, (steps or 0) // count // fit.model.steps_per_execution or 1, self._needs_sample)
 
     def _needs_sample(self) -> bool:
+        """A model that is not built yet may turn out to have batch normalization."""
         model = self._fit.model
         return not model.built or bool(roles.trained_batch_norms(model))
 
     def _show_average(self, *args: object, **kwargs: object) -> None:
         model, sample = self._fit.model, self._fit.sample
-        if sample is None:  # No epoch has begun since the last call.
+        if sample is None:  # The average is shown already, or no epoch has begun.
             return
         self._fit.sample = None
         norms = roles.trained_batch_norms(model)
@@ -88,8 +87,15 @@ class RecommendedRun(Callback):
     on_test_begin = on_train_end = _show_average
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if self._has_onlookers:
+        if self._has_other_callbacks:
             self._show_average()
+
+
+def _start_afresh(engine: Engine, stale: Sequence[Entry]) -> None:
+    """Leaves the optimizer in no run, at the weights that the model has. The `stale` averages forget any others."""
+    engine.store.at_average.clear()
+    averaging.restart_averages(engine, stale)
+    _set_run(engine, 0, 0, 0)
 
 
 def _plan_run(engine: Engine, fit: Fit, epoch: int) -> None:
@@ -100,10 +106,10 @@ def _plan_run(engine: Engine, fit: Fit, epoch: int) -> None:
     else:
         start = 0 if done < settings["steps"] / engine.micro_batches else done
         end = done + (fit.steps_from(epoch) or 0) / engine.micro_batches
-    set_run(engine, start, end, fit.epochs)
+    _set_run(engine, start, end, fit.epochs)
 
 
-def set_run(engine: Engine, start: float, end: float, epochs: int) -> None:
+def _set_run(engine: Engine, start: float, end: float, epochs: int) -> None:
     """Tells the optimizer where the run lies, in updates. It ends no sooner than the argument `steps` says."""
     end = max(end, engine.settings["steps"] / engine.micro_batches)
     engine.change({(DEFAULT, "run_start"): start, (DEFAULT, "run_end"): end, (DEFAULT, "run_epochs"): epochs})

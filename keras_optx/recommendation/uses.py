@@ -13,6 +13,7 @@ from keras_optx.state.entry import Entry
 
 _USUAL_LENGTH = 32  # For an axis whose length the model leaves open.
 _HIDING_THE_LENGTH = (layers.RNN, layers.TimeDistributed, layers.MultiHeadAttention)  # From their parts.
+_STRIDED = (layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.SeparableConv1D, layers.SeparableConv2D)
 
 
 class Use(NamedTuple):
@@ -53,7 +54,8 @@ def _input_shape(layer: keras.Layer) -> list[int | None] | None:
     shape = config.get("input_shape") or next(iter(config.get("shapes_dict", {}).values()), None)
     while shape and isinstance(shape, list | tuple) and isinstance(shape[0], list | tuple):  # Of several inputs.
         shape = shape[0]
-    return list(shape) if isinstance(shape, list | tuple) else None
+    is_plain = isinstance(shape, list | tuple) and all(isinstance(length, int | None) for length in shape)
+    return list(shape) if is_plain else None
 
 
 def _positions(layer: keras.Layer, shape: list[int | None]) -> int:
@@ -62,6 +64,5 @@ def _positions(layer: keras.Layer, shape: list[int | None]) -> int:
         lengths = shape[1 : len(shape) - len(set(given) & set(kernel))]
     else:
         lengths = shape[2:] if getattr(layer, "data_format", None) == "channels_first" else shape[1:-1]
-    is_strided = hasattr(layer, "strides") and not hasattr(layer, "output_padding")  # A transposed one skips no input.
-    strides = math.prod(keras.tree.flatten(layer.strides)) if is_strided else 1
+    strides = math.prod(layer.strides) if isinstance(layer, _STRIDED) else 1
     return max(math.prod(length or _USUAL_LENGTH for length in lengths) // strides, 1)

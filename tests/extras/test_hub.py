@@ -62,11 +62,14 @@ def test_the_example_learns_and_resumes_bit_for_bit_after_a_kill(how, preset, tm
 
 
 def test_the_manuals_samples_run(preset, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    samples = samples_of("fine_tuning.md", "hub")
-    names = dict(zip("xy", pretrained.passages(preset, 8), strict=True))
-    exec("\n".join(samples).replace(pretrained.PRESET, preset), names)
-    assert int(names["optimizer"].iterations.numpy()) == 2
+    resnet = keras_hub.models.ResNetBackbone([4], [3], [4], [1], [2], "basic_block", image_shape=(None, None, 3))
+    resnet.save_to_preset(tmp_path)
+    images = np.random.default_rng(0).integers(256, size=(64, 28, 28)), np.arange(64) % 10
+    monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", lambda: (images, None))
+    for sample in samples_of("fine_tuning.md", "hub"):
+        exec(sample.replace(pretrained.PRESET, preset).replace("hf://timm/resnet18.a1_in1k", str(tmp_path)), names := {})
+        model = names["model"]
+        assert "changed the model's features" in model.optimizer.describe_rule(model.trainable_weights[0])
 
 
 def _task(preset, library, lora=False):

@@ -114,7 +114,7 @@ def test_copies_wrappers_and_the_other_functions():
     model.compile(ox.recommended(), "mse")
     assert 0 < ox.find_learning_rate(model, *small_data(), steps=30, end=1e3, verbose=0).suggestion < 1e3
     with pytest.warns(UserWarning, match="Keras's `Adam`.*rate of 0.001"):
-        ox.to_keras(model)
+        assert not ox.to_keras(model).optimizer.use_ema
 
 
 @pytest.mark.once

@@ -96,7 +96,8 @@ def test_validation_the_best_weights_and_the_saved_file_are_one_model(tmp_path):
     assert len(losses) < 100 and float(model.optimizer.learning_rate.numpy()) < 0.04
     assert model.evaluate(*validation, 8, verbose=0) == pytest.approx(min(losses), rel=1e-5)
     assert_same_bits(keras.models.load_model(tmp_path / "best.keras", compile=False).get_weights(), model.get_weights())
-    _assert_statistics_belong_to_the_weights(model, [X[:8], X[32:40]])
+    with model.optimizer.averaged():
+        _assert_statistics_belong_to_the_weights(model, [X[:8], X[32:40]])
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")
