@@ -148,11 +148,11 @@ def _plot(contests, path):
             for number, run in enumerate(contest.runs(entrant)):
                 seconds = contest.seconds(entrant, np.arange(len(run["losses"])) + 1)
                 axes.semilogy(seconds, run["losses"], colour, linewidth=1.2, label=None if number else label)
-        axes.set(title=contest.name.capitalize(), xlabel="Seconds", xlim=0)
+        axes.set(title=contest.name.capitalize(), xlabel="Seconds, with compiling", xlim=0)
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}"[0] in "235" else "")
     row[0].set_ylabel("Validation loss")
-    row[0].legend()
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
 
 

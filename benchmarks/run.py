@@ -114,7 +114,7 @@ def _matrices(workload):
     return [
         [  # These peers multiply in bfloat16. pytorch_optimizer's takes 50 times as long on a CPU.
             *heat("Muon", "flat-Muon:torch", "PyTorch"),
-            *heat("Muon", "cheap-Muon:torch", "PyTorch", "HeavyBall", label=", as recommended"),
+            *heat("Muon", "cheap-Muon:torch", "PyTorch", "HeavyBall", label=", cheap"),
         ],
         heat("Muon", "flat-Muon:jax", "Optax"),
         heat("SOAP", "SOAP:torch", "pytorch_optimizer"),

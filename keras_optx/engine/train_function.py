@@ -46,6 +46,7 @@ class TrainFunction:
         self.step, self.undoing, self.optimizers = training.ModelStep(model), undoing, optimizers
         self._engines = [release.engine for release in releases]
         self._releases = releases if backend.gradients.are_handed_over else ()
+        self.renewal: Any = None  # The forward pass that `recommended` has traced. It serves as long as this does.
         self._weights: list[keras.Variable] = []
         self._were_trainable: list[bool] = []
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from keras_optx.callbacks.base import Callback, CallbackOrder, Logs
-from keras_optx.engine import Engine, averaging, reports
+from keras_optx.engine import Engine, averaging, reports, train_function
 from keras_optx.engine.training import BatchSample, Fit
 from keras_optx.interface import keras_internals
 from keras_optx.recommendation import statistics
@@ -27,7 +27,6 @@ class RecommendedRun(Callback):
         super().__init__()
         self._engines = engines
         self._is_planned = False
-        self._renewal: statistics.Renewal | None = None
 
     @contextlib.contextmanager
     def around(self, fit: Fit) -> Iterator[None]:
@@ -79,10 +78,10 @@ class RecommendedRun(Callback):
             return
         keras_internals.attach_state(model)
         shown = [averaging.show_constrained(engine) for engine in self._engines if averaging.averaged(engine.store)]
-        if norms and any(shown):
-            if self._renewal is None or self._renewal.norms != norms:
-                self._renewal = statistics.Renewal(model, norms)
-            self._renewal.renew(sample.batches)
+        if norms and any(shown) and (function := train_function.installed_in(model)):
+            if function.renewal is None or function.renewal.norms != norms:
+                function.renewal = statistics.Renewal(model, norms)
+            function.renewal.renew(sample.batches)
 
     on_test_begin = on_train_end = _show_average
 

@@ -67,7 +67,8 @@ def test_the_manuals_samples_run(preset, tmp_path, monkeypatch):
     images = np.random.default_rng(0).integers(256, size=(64, 28, 28)), np.arange(64) % 10
     monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", lambda: (images, None))
     for sample in samples_of("fine_tuning.md", "hub"):
-        exec(sample.replace(pretrained.PRESET, preset).replace("hf://timm/resnet18.a1_in1k", str(tmp_path)), names := {})
+        code = sample.replace(pretrained.PRESET, preset).replace("hf://timm/resnet18.a1_in1k", str(tmp_path))
+        exec(code, names := {})
         model = names["model"]
         assert "changed the model's features" in model.optimizer.describe_rule(model.trainable_weights[0])
 

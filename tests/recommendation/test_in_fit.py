@@ -186,6 +186,17 @@ def test_under_accumulation_and_mixed_precision_with_a_lazy_table_and_a_constrai
     assert "average" not in inner_of(model.optimizer).state_dict()["variables"][0]["slots"]
 
 
+@pytest.mark.only("jax", "tensorflow")
+@pytest.mark.exhaustive
+def test_a_later_fit_traces_nothing():
+    model, traces = _normed(), []
+    model.add(layers.Lambda(lambda x: traces.append(1) or x))
+    model.fit(X, Y, 8, verbose=0)
+    traces.clear()
+    model.fit(X, Y, 8, verbose=0)
+    assert not traces
+
+
 class WithItsOwnStep(keras.Sequential):
     def train_step(self, *arguments):
         return super().train_step(*arguments)
