@@ -60,7 +60,8 @@ def mlx(session):
     """Training on MLX, and predicting on OpenVINO and NumPy with what was trained. MLX needs g++ on Linux."""
     plugins = ["keras-mlx", "mlx", "mlx-cpu; sys_platform == 'linux'", "keras-openvino"]
     session.install("--editable", ".", "pytest", "pytest-xdist", "scipy", "jax", *plugins)
-    _run(session, [("mlx", "gcc", ["tests/backends", "tests/callbacks", "--ignore=tests/callbacks/test_health.py"])])
+    tests = ["tests/backends", "tests/callbacks", "tests/recommendation", "--ignore=tests/callbacks/test_health.py"]
+    _run(session, [("mlx", "gcc", tests)])
 
 
 def _pytest(session):

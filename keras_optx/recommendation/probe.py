@@ -147,4 +147,4 @@ def _dense(gradient: Any, variable: Variable) -> Tensor:
         return None
     shape = tuple(variable.shape)
     gradient = backend.gradients.standardized(gradient, shape, "float32", variable.name)
-    return backend.rows.dense(gradient, shape) if backend.rows and isinstance(gradient, Rows) else gradient
+    return backend.rows.dense(gradient, shape) if isinstance(gradient, Rows) else gradient

@@ -172,6 +172,7 @@ def test_checkpoint_resumes_within_an_epoch_to_the_same_bits(compiled, tmp_path)
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")
+@pytest.mark.only("tensorflow", "jax", "torch")
 def test_under_accumulation_and_mixed_precision_with_a_lazy_table_and_a_constraint():
     with policy("mixed_float16"):
         keras.utils.set_random_seed(0)
@@ -214,6 +215,7 @@ def test_where_statistics_cannot_be_renewed_nothing_is_averaged():
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")
+@pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="An older Keras overrules `training=False`.")
 def test_a_norm_in_inference_mode_keeps_its_statistics_and_a_bad_batch_spoils_none():
     inputs, fixed, live = keras.Input((4,)), layers.BatchNormalization(), layers.BatchNormalization()
     model = keras.Model(inputs, layers.Dense(1)(fixed(live(inputs), training=False)))

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from forks import on_two_processes
-from helpers import assert_same_bits, fit, inner_of, needs_processes, policy, small_data, small_model
+from helpers import KERAS_VERSION, assert_same_bits, fit, inner_of, needs_processes, policy, small_data, small_model
 from keras import layers
 
 import keras_optx as ox
@@ -73,6 +73,7 @@ def test_a_new_layers_rate_follows_from_the_size_of_its_inputs():
     assert rate_of(model, model.layers[-1].kernel) == pytest.approx(1.25 / summed, rel=0.06)
 
 
+@pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="An older Keras overrules `training=False`.")
 @pytest.mark.parametrize(("mode", "on_batch"), [({}, True), ({"training": False}, False)])
 @pytest.mark.sampled(2)
 def test_batch_normalization_counts_only_where_it_runs_on_the_batch(mode, on_batch):
@@ -155,6 +156,7 @@ def test_what_counts_as_pretrained():
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")
+@pytest.mark.skipif(KERAS_VERSION < (3, 16), reason="An older Keras may not unfreeze what it has loaded frozen.")
 def test_a_model_that_was_saved_frozen_still_knows_its_backbone(tmp_path):
     model, backbone = _transfer()
     backbone.trainable = False
