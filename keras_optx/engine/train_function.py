@@ -46,7 +46,7 @@ class TrainFunction:
         self.step, self.undoing, self.optimizers = training.ModelStep(model), undoing, optimizers
         self._engines = [release.engine for release in releases]
         self._releases = releases if backend.gradients.are_handed_over else ()
-        self.renewal: Any = None  # The forward pass that `recommended` has traced. It serves as long as this does.
+        self.renewal: Any = None  # A forward pass that `recommended` has traced, which later `fit`s use again.
         self._weights: list[keras.Variable] = []
         self._were_trainable: list[bool] = []
 
@@ -61,7 +61,7 @@ class TrainFunction:
         if args and self.chooser and self.chooser.wants_batch():
             return self._after_choosing(self.chooser, fit, *args)
         if args and fit and fit.sample and fit.sample.wants_next():
-            batches, given = self._peek(fit, args[-1])
+            batches, given = self._peek(fit, args)
             fit.sample.batches.append(batches[0])
             args = (*args[:-1], given)
         token = training.current.set(self.step)
@@ -77,15 +77,19 @@ class TrainFunction:
             self._were_trainable = [weight.trainable for weight in self._weights]
         return result
 
-    def _peek(self, fit: training.Fit | None, given: Iterable[Any]) -> tuple[Sequence[Any], Iterable[Any]]:
+    def _peek(self, fit: training.Fit | None, args: Sequence[Any]) -> tuple[Sequence[Any], Iterable[Any]]:
         """The first batch of a call, for each replica, and the call's batches again."""
-        first = next(rest := iter(given))
+        try:
+            first = next(rest := iter(given := args[-1]))
+        except BaseException as error:  # The data has ended, or failed.
+            backend.trainer.mend_after_failed_step(self._model, error, *args)
+            raise
         batches = backend.trainer.of_each_replica(self._model, fit.first_batch_in(first) if fit else first)
         return batches, given if isinstance(given, list) else itertools.chain([first], rest)
 
     def _after_choosing(self, chooser: BatchWatcher, fit: training.Fit | None, *args: Any) -> Any:
         """Shows the chooser the call's first batch, and then trains on it, in a step that follows the choices."""
-        model, (batches, given) = self._model, self._peek(fit, args[-1])
+        model, (batches, given) = self._model, self._peek(fit, args)
 
         def choose() -> None:
             chooser.choose(batches)

@@ -70,13 +70,8 @@ class Fit:
     _data: Any = dataclasses.field(default=None, init=False)  # Keras's iterator over the training data.
 
     @property
-    def batch_size(self) -> int | None:
-        """The number of examples in a batch, if the data tells it. It is known before the optimizer is built."""
-        return None if self._data is None else self._data.data_adapter.batch_size
-
-    @property
     def steps_per_epoch(self) -> int | None:
-        """The number of batches in an epoch, if the data or `fit`'s argument tells it. It too is known that early."""
+        """The number of batches in an epoch, if the data or `fit`'s argument tells it."""
         return None if self._data is None else self._data.steps_per_epoch or self._data.data_adapter.num_batches
 
     def steps_from(self, epoch: int) -> int | None:

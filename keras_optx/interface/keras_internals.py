@@ -275,7 +275,12 @@ def changing_state(model: keras.Model, state: Any, change: Callable[[], None]) -
     for variables, values in zip(holders(), state, strict=True):
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-    change()
+    try:
+        change()
+    except BaseException:
+        if hasattr(model, "_jax_state_synced"):  # Otherwise Keras would put back an earlier step's state.
+            model._jax_state_synced = True
+        raise
     state = tuple([variable.value for variable in variables] for variables in holders())
     for variable in itertools.chain(*holders()) if were_emptied else ():
         variable._value = None

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from keras_optx.interface import system
 from keras_optx.interface.types import BackendPart, Tensor
 
 DROPPED_BITS = {"tf32": 13, "bf16": 16}
@@ -37,14 +36,6 @@ class LinearAlgebra(BackendPart):
         """`b * x + c * (x @ x)`, where `b` and `c` are Python numbers, or have one number for each matrix."""
         b, c = (n if isinstance(n, float) else self.backend.cast(n, self.backend.dtype_of(x)) for n in (b, c))
         return b * x + c * self.product(x, x)
-
-    def has_bfloat16_products(self) -> bool:
-        """Whether the device multiplies bfloat16 in hardware. Never among processes, whose devices may differ."""
-        if self.backend.placement.process()[1] > 1:
-            return False
-        if not self.backend.is_cpu_only():
-            return min(self.cuda_generations(), default=0) >= 8
-        return "avx512_bf16" in system.processor_features()
 
     def cuda_generations(self) -> list[int]:
         """The major compute capability of each of NVIDIA's GPUs."""

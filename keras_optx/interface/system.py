@@ -119,16 +119,8 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def processor_features() -> list[str]:
-    return _report_of_linux("cpuinfo").split()
-
-
 def loaded_libraries() -> str:
-    return _report_of_linux("self/maps")
-
-
-def _report_of_linux(name: str) -> str:
-    path = Path("/proc", name)
+    path = Path("/proc/self/maps")
     return path.read_text(errors="replace") if sys.platform == "linux" and path.exists() else ""
 
 

@@ -19,8 +19,8 @@ ALL_BUT_THE_HEAD = [roles.role(*(kind for kind in roles.KINDS if kind != "head")
 
 _CHANGE_IN_A_STEP = 0.8  # Of the features, if all the elements of a step had the full rate and the gradient's sign.
 _CHANGE_WITH_LORA = 0.25  # One factor starts at 0, so the other's steps add their part only later.
-_CHANGE_OF_A_NEW_LAYER = 1.25  # Of each of its outputs, likewise.
-_WITH_BATCH_NORM = 30.0  # It takes out again most of what a step does to the features.
+_CHANGE_OF_A_NEW_LAYER = 1.25  # Of each of its outputs, if a whole step pulled one way.
+_WITH_BATCH_NORM = 30.0  # Weights before it can take far larger steps than their sensitivity suggests.
 _HIGHEST_RATE = 0.01
 _USUAL_RATE, _USUAL_RATE_OF_LORA = 5e-5, 2e-3  # Where nothing can be measured.
 
@@ -60,6 +60,7 @@ def among(engine: Engine, selection: Selection | None, variables: Sequence[Varia
 
 
 def _head_kernels_and_biases(candidates: Candidates) -> list[tuple[int, int]]:
+    """The positions of each head's kernel and of its bias, which is new if the kernel is."""
     pairs = itertools.pairwise(enumerate(role.kind for role in candidates.roles))
     return [(first, second) for (first, kind), (second, following) in pairs if (kind, following) == ("head", "bias")]
 
@@ -76,9 +77,8 @@ def check_matches(selection: Selection | None, weights: Candidates | None) -> No
 
 
 def usual_rate(variable: Variable) -> ChosenRate:
-    return ChosenRate(
-        _USUAL_RATE_OF_LORA if _is_factor(variable) else _USUAL_RATE, "It is pretrained, and is not measured."
-    )
+    rate = _USUAL_RATE_OF_LORA if _is_factor(variable) else _USUAL_RATE
+    return ChosenRate(rate, "It is pretrained, and has not been measured.")
 
 
 def measured(model: keras.Model, variables: Sequence[Variable], new: Sequence[Variable], batch: Any) -> Findings:

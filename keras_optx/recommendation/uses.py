@@ -54,8 +54,9 @@ def _input_shape(layer: keras.Layer) -> list[int | None] | None:
     shape = config.get("input_shape") or next(iter(config.get("shapes_dict", {}).values()), None)
     while shape and isinstance(shape, list | tuple) and isinstance(shape[0], list | tuple):  # Of several inputs.
         shape = shape[0]
-    is_plain = isinstance(shape, list | tuple) and all(isinstance(length, int | None) for length in shape)
-    return list(shape) if is_plain else None
+    if isinstance(shape, list | tuple) and all(isinstance(length, int | None) for length in shape):
+        return list(shape)
+    return None
 
 
 def _positions(layer: keras.Layer, shape: list[int | None]) -> int:

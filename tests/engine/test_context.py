@@ -89,11 +89,11 @@ def test_an_optimizer_knows_its_fit_when_it_is_built_and_until_that_ends(argumen
     class Watching(ox.SGD):
         def build(self, variables):
             running = parts_of(self).engine.link.fit
-            seen.append((running.model, running.batch_size, running.steps_from(running.initial_epoch)))
+            seen.append((running.model, running.steps_from(running.initial_epoch)))
             super().build(variables)
 
     fit(model := _compiled(Watching()), 3, initial_epoch=1, **arguments)
-    assert seen == [(model, 8, 2 * steps)]
+    assert seen == [(model, 2 * steps)]
     assert parts_of(model.optimizer).engine.link.fit is None
 
 

@@ -192,13 +192,10 @@ def test_a_device_without_float64_is_given_none():
     assert run_python(code) == "False False\nTrue False\n"
 
 
+@pytest.mark.only("jax", "tensorflow")
 def test_a_rocm_card_is_not_taken_for_a_generation_of_cuda(monkeypatch):
     framework = sys.modules[BACKEND]
-    if BACKEND == "torch":
-        monkeypatch.setattr(framework.version, "cuda", None)
-        monkeypatch.setattr(framework.cuda, "device_count", lambda: 1)
-        monkeypatch.setattr(framework.cuda, "get_device_capability", lambda index: (9, 0))
-    elif BACKEND == "jax":
+    if BACKEND == "jax":
         client = types.SimpleNamespace(platform_version="PJRT C API\nrocm 60400")
         card = types.SimpleNamespace(compute_capability="906", client=client)
         monkeypatch.setattr(framework, "local_devices", lambda: [card])
@@ -208,5 +205,4 @@ def test_a_rocm_card_is_not_taken_for_a_generation_of_cuda(monkeypatch):
         monkeypatch.setattr(
             framework.config.experimental, "get_device_details", lambda _: {"compute_capability": (9, 0)}
         )
-    monkeypatch.setattr(type(backend), "is_cpu_only", lambda self: False)
-    assert not backend.linalg.has_bfloat16_products()
+    assert backend.linalg.cuda_generations() == []

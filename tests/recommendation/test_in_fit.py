@@ -198,6 +198,20 @@ def test_a_later_fit_traces_nothing():
     assert not traces
 
 
+@pytest.mark.exhaustive("jax", "tensorflow")
+def test_data_that_fails_leaves_the_model_whole():
+    model = _normed()
+    model.fit((Batches()[i] for i in range(8)), validation_data=(X, Y), shuffle=False, verbose=0)
+
+    def failing():
+        yield from (Batches()[i] for i in range(4))
+        raise OSError("The disk has gone.")
+
+    with pytest.raises(Exception, match="The disk has gone"):
+        model.fit(failing(), shuffle=False, verbose=0)
+    assert np.isfinite(model.evaluate(X, Y, verbose=0))
+
+
 class WithItsOwnStep(keras.Sequential):
     def train_step(self, *arguments):
         return super().train_step(*arguments)

@@ -1,6 +1,7 @@
 """`recommended(pretrained=...)` measures the model, and leaves no trace of that."""
 
 import re
+import signal
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from helpers import KERAS_VERSION, assert_same_bits, fit, inner_of, needs_proces
 from keras import layers
 
 import keras_optx as ox
+from keras_optx.recommendation.probe import Probe
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:keras_optx")
 X, Y = small_data(64)
@@ -182,6 +184,22 @@ def test_checkpoint_resumes_around_an_unfreezing(tmp_path):
         return model
 
     assert_resumes(tmp_path, make, [4, 2], lambda model: [ox.callbacks.Unfreeze(model.layers[1], 1)])
+
+
+@pytest.mark.exhaustive("jax", "tensorflow")
+def test_ctrl_c_while_measuring_leaves_the_weights_in_training(monkeypatch):
+    def interrupt_next_measuring(epoch, logs):
+        seen.append(note.model.get_weights())
+        if epoch == 1:
+            monkeypatch.setattr(Probe, "_run", lambda self: signal.raise_signal(signal.SIGINT))
+
+    (model, backbone), seen = _transfer(layers.Dense(3)), []
+    note = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt_next_measuring)
+    backbone.trainable = False
+    model.compile(ox.recommended(pretrained=backbone), "mse")
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, 2, callbacks=[ox.callbacks.Unfreeze(backbone, 1), note])
+    assert_same_bits(model.get_weights(), seen[-1])
 
 
 @pytest.mark.exhaustive("jax", "tensorflow")

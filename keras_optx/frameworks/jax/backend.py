@@ -75,10 +75,6 @@ class JaxLinearAlgebra(LinearAlgebra):
         with jax.default_matmul_precision("highest"):
             return self.product(a, b, transpose_a, transpose_b)
 
-    def has_bfloat16_products(self) -> bool:
-        """On a CPU, XLA multiplies bfloat16 no faster than float32."""
-        return not self.backend.is_cpu_only() and super().has_bfloat16_products()
-
     def cuda_generations(self) -> list[int]:
         gpus = [device for device in jax.local_devices() if "cuda" in device.client.platform_version.lower()]
         return [int(gpu.compute_capability.partition(".")[0]) for gpu in gpus]

@@ -23,10 +23,6 @@ class TorchLinearAlgebra(LinearAlgebra):
             return super().quadratic(x, b, c)
         return torch.baddbmm(x, x, x, beta=beta, alpha=alpha)
 
-    def cuda_generations(self) -> list[int]:
-        count = torch.cuda.device_count() if torch.version.cuda else 0  # ROCm's cards pass for CUDA's.
-        return [torch.cuda.get_device_capability(i)[0] for i in range(count)]
-
     def eigh(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with contextlib.suppress(torch.linalg.LinAlgError):  # It is raised for the whole stack if one matrix fails.
             values, vectors = _decomposed(torch.linalg.eigh, x)
