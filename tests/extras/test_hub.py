@@ -62,7 +62,7 @@ def test_the_example_learns_and_resumes_bit_for_bit_after_a_kill(how, preset, tm
 
 
 def test_the_manuals_samples_run(preset, tmp_path, monkeypatch):
-    resnet = keras_hub.models.ResNetBackbone([64], [3], [64], [1], [2], "basic_block", image_shape=(None, None, 3))
+    resnet = keras_hub.models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block", image_shape=(None, None, 3))
     resnet.save_to_preset(tmp_path)
     images = np.random.default_rng(0).integers(256, size=(64, 28, 28)), np.arange(64) % 10
     monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", lambda: (images, None))
