@@ -112,7 +112,7 @@ class ExactRun(Run):
         self._signals = HeldSignals(_waits_for_a_save, impatient=[signal.SIGINT])
         if self._saved:
             self._csv_logs.append_within(scope)
-        self._epochs = min(fit.epochs, keras.config.max_epochs() or fit.epochs)
+        self._epochs = fit.end_epoch
         self._logs: dict[str, Any] = {}  # Of the last batch.
         self._obstacles: set[str] = set()  # The reasons for an inexact resume that have been warned of.
         self._is_due = self._is_cut_short = self._has_tried_saving = False

@@ -90,15 +90,14 @@ class TrainFunction:
     def _after_choosing(self, chooser: BatchWatcher, fit: training.Fit | None, *args: Any) -> Any:
         """Shows the chooser the call's first batch, and then trains on it, in a step that follows the choices."""
         model, (batches, given) = self._model, self._peek(fit, args)
+        if not backend.trainer.is_stateless:
+            chooser.choose(batches)
+            return model.train_function(given)
 
         def choose() -> None:
             chooser.choose(batches)
-            if backend.trainer.is_stateless:  # The optimizer may have other slots now.
-                keras_internals.retrace(model)
+            keras_internals.retrace(model)  # The optimizer may have other slots now.
 
-        if not backend.trainer.is_stateless:
-            choose()
-            return model.train_function(given)
         state = keras_internals.changing_state(model, args[0], choose)
         return model.train_function(state, given)
 

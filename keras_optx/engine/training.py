@@ -74,10 +74,14 @@ class Fit:
         """The number of batches in an epoch, if the data or `fit`'s argument tells it."""
         return None if self._data is None else self._data.steps_per_epoch or self._data.data_adapter.num_batches
 
+    @property
+    def end_epoch(self) -> int:
+        """The epoch before which the run ends: `fit`'s `epochs`, within the limit of `keras.config.max_epochs`."""
+        return min(self.epochs, keras.config.max_epochs() or self.epochs)
+
     def steps_from(self, epoch: int) -> int | None:
         """The number of batches from the start of that epoch to the end of the run, if it is known."""
-        epochs = min(self.epochs, keras.config.max_epochs() or self.epochs)
-        return None if (steps := self.steps_per_epoch) is None else max(epochs - epoch, 0) * steps
+        return None if (steps := self.steps_per_epoch) is None else max(self.end_epoch - epoch, 0) * steps
 
     def first_batch_in(self, item: Any) -> Any:
         """The first batch in an item that the train function is given. Keras may have stacked a call's batches."""
